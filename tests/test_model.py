@@ -17,6 +17,7 @@ from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.measure.bench import UnitBench
+from mpipe.model import products
 from mpipe.model.architecture import Architecture, named_architecture
 from mpipe.model.decoding import Cache, decode
 from mpipe.model.functions import Lookup, WidenedNorm
@@ -131,6 +132,12 @@ def test_16_bit_products_in_blocks_follow_fp32(widen, dtype):
         architecture, dtype=dtype, kernels=Kernels(widen, widen_norm=True, head_rows=7, block_elements=100)
     )
     assert worst_error(narrow, gradients(architecture)) < 4 * torch.finfo(dtype).eps
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build has no oneDNN")
+def test_onednn_gives_the_same_gradients(monkeypatch):
+    monkeypatch.setattr(products, "_WORTH_ONEDNN", 0)
+    assert worst_error(gradients(SMALL, kernels=Kernels(onednn=True)), gradients(SMALL)) < 1e-5
 
 
 def test_bf16_gradients_are_summed_over_tokens_in_fp32():

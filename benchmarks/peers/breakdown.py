@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.peers.setting import Update
 
 _KINDS = {
-    "matrix products": ("aten::mm", "aten::addmm", "aten::bmm"),
+    "matrix products": ("aten::mm", "aten::addmm", "aten::bmm", "mkldnn::"),
     "attention": ("aten::_scaled_dot_product",),
     "optimizer": ("aten::_fused", "aten::_foreach"),
     "other kernels": ("aten::",),

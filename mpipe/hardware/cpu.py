@@ -1,5 +1,6 @@
 """A CPU worker, which with a cap behaves like a card of that size."""
 
+import os
 import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -25,7 +26,10 @@ class CpuDevice(Device):
         self.name = f"CPU, {threads} thread{'s' * (threads > 1)}"
         self.torch_device, self.generator = torch.device("cpu"), torch.default_generator
         self._meter = MemoryMeter()
-        self.traits = cpu_traits(torch.cpu._is_avx512_bf16_supported())
+        has_bf16 = torch.cpu._is_avx512_bf16_supported()
+        # MKL_CBWR asks for MKL's reproducible results.
+        onednn = has_bf16 and host.is_amd() and torch.backends.mkldnn.is_available() and "MKL_CBWR" not in os.environ
+        self.traits = cpu_traits(has_bf16, onednn)
 
     def free_bytes(self) -> int:
         room = host.available_memory() if self._host_room is None else self._host_room

@@ -65,6 +65,10 @@ def release_freed_memory() -> None:
         trim(0)
 
 
+def is_amd() -> bool:
+    return "AuthenticAMD" in _words(Path("/proc/cpuinfo"))
+
+
 def usable_cores() -> list[list[int]]:
     """The logical CPUs that this process may use, grouped by physical core."""
     if not hasattr(os, "sched_getaffinity"):
@@ -90,9 +94,16 @@ def share_of_cores(cores: Sequence[list[int]], worker: int, workers: int) -> Seq
 
 
 def pin_process(cpus: Sequence[int]) -> None:
+    """Its threads also stop interrupting each other.
+
+    If gloo's thread interrupts one that holds a link's lock, it spins until its turn on the core is over. That makes
+    exchanging gradients six times as slow.
+    """
     if hasattr(os, "sched_setaffinity"):
         for thread in psutil.Process().threads():
             os.sched_setaffinity(thread.id, cpus)
+            with suppress(OSError):  # Some sandboxes refuse.
+                os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
 
 
 def share_of_memory(total: int, caps: Sequence[int | None]) -> list[int]:

@@ -11,6 +11,8 @@ class Kernels:
     """The 16-bit type is only for storage: the device multiplies it faster in fp32."""
     widen_norm: bool = False
     """torch's CPU LayerNorm sums its weight gradients in the input's type: 10% off for 2,048 bf16 rows."""
+    onednn: bool = False
+    """Large fp32 products go to oneDNN. MKL, torch's choice, leaves the AVX-512 of AMD's processors unused."""
     head_rows: int = 256
     """Tokens whose logits exist at once."""
     block_elements: int = 2**20

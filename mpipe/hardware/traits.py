@@ -21,19 +21,22 @@ class Traits:
     """Each tensor's size is rounded up to a multiple of this."""
     chunk_elements: int
     """A good amount for an element-wise kernel."""
+    onednn: bool = False
 
     def kernels(self, precision: Precision) -> Kernels:
         return Kernels(
             widen=precision not in self.native,
             widen_norm=self.is_cpu and precision != "fp32",
+            onednn=self.onednn,
             head_rows=256 if self.is_cpu else 512,
             block_elements=2**20 if self.is_cpu else 2**24,
         )
 
 
-def cpu_traits(has_bf16: bool) -> Traits:
+def cpu_traits(has_bf16: bool, onednn: bool = False) -> Traits:
     # Without the instructions, torch multiplies 16-bit matrices up to 80 times slower than fp32 ones.
-    return Traits(True, "bf16" if has_bf16 else "fp32", ("fp32", "bf16") if has_bf16 else ("fp32",), 1, 2**18)
+    native: tuple[Precision, ...] = ("fp32", "bf16") if has_bf16 else ("fp32",)
+    return Traits(True, native[-1], native, 1, 2**18, onednn)
 
 
 def card_traits(capability: tuple[int, int], has_fast_fp16: bool) -> Traits:

@@ -10,6 +10,17 @@ from torch import Tensor
 
 from mpipe.hardware.kernels import Kernels
 
+# Below so many multiply-adds, oneDNN takes longer to get ready than it saves.
+_WORTH_ONEDNN = 2**25
+
+
+def _suits_onednn(x: Tensor, weight: Tensor, kernels: Kernels) -> bool:
+    return kernels.onednn and x.dtype == torch.float32 and len(x) * weight.numel() >= _WORTH_ONEDNN
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
 
 def _row_blocks(weight: Tensor, elements: int) -> Iterator[slice]:
     step = max(1, elements // weight.shape[1])
@@ -19,7 +30,8 @@ def _row_blocks(weight: Tensor, elements: int) -> Iterator[slice]:
 def expand(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, kernels: Kernels) -> Tensor:
     """`x @ weight.T + bias` in `dtype`: from [tokens, dim] to [tokens, rows]."""
     if not kernels.widen:
-        return torch.nn.functional.linear(x, weight, bias).to(dtype)
+        linear = _onednn_linear if _suits_onednn(x, weight, kernels) else torch.nn.functional.linear
+        return linear(x, weight, bias).to(dtype)
     result, wide = x.new_empty(len(x), len(weight), dtype=dtype), x.float()
     for rows in _row_blocks(weight, kernels.block_elements):
         wide_bias = None if bias is None else bias[rows].float()
@@ -30,7 +42,7 @@ def expand(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, k
 def contract(y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
     """`y @ weight`: from [tokens, rows] to [tokens, dim]."""
     if not kernels.widen:
-        return y @ weight
+        return _onednn_linear(y, weight.T, None) if _suits_onednn(y, weight, kernels) else y @ weight
     result = y.new_zeros(len(y), weight.shape[1], dtype=torch.float32)
     for rows in _row_blocks(weight, kernels.block_elements):
         result.addmm_(y[:, rows].float(), weight[rows].float())
