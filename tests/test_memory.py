@@ -42,6 +42,13 @@ DEFERRING = {
     "deferred_to_the_end": (3, 9, True, []),
     "deferred_adapters": (1, 3, False, ["lora_rank=4", "train_layers=4"]),
 }
+# By name: the units at each end of a V, the options of their rank and of the replica, and settings.
+FOLDED = {
+    "folded": (5, 4, {"deferred": 2}, {"overlap": True}, ["update_freq=4"]),
+    "folded_at_the_embedding": (1, 8, {"deferred": 1}, {"micro_batch_size": 2}, ["precision=bf16"]),
+    "folded_frozen": (7, 2, {"recompute": U[5:7]}, {"overlap": True}, ["train_layers=2", "update_freq=2"]),
+    "folded_in_groups": (4, 5, {"stream": U[1:4]}, {"group_size": 2}, ["update_freq=3"]),
+}
 
 
 @pytest.fixture(scope="module")
@@ -77,8 +84,9 @@ def runs(hardware, tmp_path_factory):
     for name, (first, second, overlap, words) in DEFERRING.items():
         ranks = [rank(U[:7], recompute=U[1:3], deferred=first), rank(U[7:], recompute=U[8:10], deferred=second)]
         cases[name] = [roomy, write_plan(folder / f"{name}.yaml", ranks, overlap=overlap), *words]
-    folded = write_plan(folder / "folded.yaml", [rank(U[:2] + U[-2:], deferred=2), rank(U[2:-2])], overlap=True)
-    cases["folded"] = [roomy, folded, "decoder_ffn_embed_dim=64", "update_freq=4"]
+    for name, (front, back, own, options, words) in FOLDED.items():
+        ranks = [rank(U[:front] + U[-back:], **own), rank(U[front:-back])]
+        cases[name] = [roomy, write_plan(folder / f"{name}.yaml", ranks, **options), "offload=auto", *words]
     for name, options in {"grouped": {"overlap": True}, "grouped_recomputed": {}}.items():
         ranks = [
             rank(held, stream=blocks, recompute=blocks * (not options))
@@ -130,7 +138,9 @@ def test_it_fits_neither_budget_alone_nor_an_even_split(runs):
     assert "does not fit: rank 1" in runs["even"].error
 
 
-@pytest.mark.parametrize("name", [*VARIANTS, *DEFERRING, "grouped", "grouped_recomputed", "five_times_too_large"])
+@pytest.mark.parametrize(
+    "name", [*VARIANTS, *DEFERRING, *FOLDED, "grouped", "grouped_recomputed", "five_times_too_large"]
+)
 def test_peaks_are_as_predicted(runs, name):
     assert_peaks_as_predicted(runs[name])
 
@@ -169,11 +179,6 @@ def test_a_rehearsal_that_runs_out_of_memory_is_planned_again(runs, name):
 
 def test_a_given_plan_is_not_replaced_when_its_rehearsal_fails(runs):
     assert "Leave plan= out" in runs["no_room_for_the_given_plan"].error
-
-
-def test_a_rank_with_several_stages_stays_within_its_prediction(runs):
-    run = runs["folded"]
-    assert run.updates[-1]["peak_bytes"][0] <= run.plan["ranks"][0]["peak_bytes"]
 
 
 def test_a_plan_file_that_the_settings_contradict_is_refused(runs):

@@ -6,7 +6,7 @@ from itertools import combinations, pairwise, permutations, product
 
 import pytest
 
-from mpipe.model.architecture import Architecture, named_architecture
+from mpipe.model.architecture import named_architecture
 from mpipe.model.layout import Share, model_tensors, unit_names
 from mpipe.planner import plan_file
 from mpipe.planner.costs import Costs
@@ -15,9 +15,9 @@ from mpipe.planner.ownership import pieces
 from mpipe.planner.pipeline import Bindings
 from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage, apportion
 from mpipe.planner.predict import predict, update_seconds
-from mpipe.planner.profile import Deferral, DeviceProfile, Link, Probe, Profile, UnitCost, Workload
+from mpipe.planner.profile import Link, Profile
 from mpipe.planner.search import obeys, search
-from tests.support.profiles import random_costs
+from tests.support.profiles import random_costs, steady_costs, with_deferrals
 
 
 def subsets(items):
@@ -87,24 +87,68 @@ def test_weight_gradients_are_deferred_where_that_is_faster_and_fits():
     gains = []
     for seed in range(30):
         plain = random_costs(seed, 2 + seed % 2, layers=4, samples=8, room=(1.5, 6.0))
-        devices = [
-            replace(
-                device,
-                deferrals={
-                    probe: Deferral(0.5, cost.held_bytes, cost.backward_peak_bytes, 0)
-                    for probe, cost in device.costs.items()
-                },
-            )
-            for device in plain.profile.devices
-        ]
-        costs, bindings = Costs(replace(plain.profile, devices=devices), plain.workload), Bindings(len(devices), 1, 1)
+        costs, bindings = with_deferrals(plain), Bindings(2 + seed % 2, 1, 1)
         if without := search(plain, bindings):
             found = search(costs, bindings)
             assert obeys(found, bindings, costs.workload.architecture)
             gains.append(seconds(without, plain) / seconds(found, costs))
-            assert (gains[-1] > 1) == any(stage.deferred for stage in found.replicas[0].stages)
+            stages = found.replicas[0].stages
+            assert (gains[-1] > 1) == (any(stage.deferred for stage in stages) or len(stages) > bindings.stages)
     assert min(gains) == 1
     assert max(gains) > 1.05
+
+
+def every_v(costs):
+    """On two devices, with nothing recomputed."""
+    architecture, samples = costs.workload.architecture, costs.workload.samples
+    units, whole = tuple(unit_names(architecture)), Share.whole(architecture)
+    for ends, cuts in product((0, 1), combinations(range(1, len(units)), 2)):
+        runs = [units[start:stop] for start, stop in pairwise((0, *cuts, len(units)))]
+        for deferred, size, overlap in product(range(3), costs.profile.micro_batch_sizes, (False, True)):
+            ranks = (ends, 1 - ends, ends)
+            stages = tuple(Stage(run, (Shard(r, whole),), deferred=deferred) for r, run in zip(ranks, runs))
+            yield Plan((Replica(stages, size, overlap, samples),))
+
+
+def test_the_search_is_nearly_as_fast_as_the_best_v():
+    ratios, folded = [], 0
+    for seed in range(10):
+        costs = with_deferrals(random_costs(seed, 2, layers=4, samples=8, room=(50, 60)))
+        found = search(costs, Bindings(2, 1, 1))
+        ratios.append(seconds(found, costs) / min(update_seconds(plan, 8, costs) for plan in every_v(costs)))
+        folded += len(found.replicas[0].stages) == 3
+    assert 2 < folded < 10, "too easy"
+    assert max(ratios) < 1.03
+
+
+def test_a_device_that_is_worth_only_a_few_blocks_gets_those_from_the_middle():
+    costs = with_deferrals(steady_costs([1, 5]))
+    tied = replace(costs.workload.architecture, tied=True)
+    costs = Costs(replace(costs.profile, links={(0, 1): Link(1e-4, 1e7)}), replace(costs.workload, architecture=tied))
+    alone = search(costs, Bindings(stages=1, replicas=1))
+    (replica,) = search(costs, Bindings()).replicas
+    assert [stage.ranks for stage in replica.stages] == [(0,), (1,), (0,)]
+    assert seconds(Plan((replica,)), costs) < 0.95 * seconds(alone, costs)
+
+
+def test_any_v_found_fits_and_survives_its_file(tmp_path):
+    kinds = set()
+    for seed in range(40):
+        draw = random.Random(seed)
+        devices, frozen = draw.choice([2, 2, 3, 4]), draw.choice([None, None, 2])
+        made = random_costs(seed, devices, 6, 16, partners=2, room=(1.0, 5.0), host=(5, 5), train_layers=frozen)
+        costs, architecture = with_deferrals(made), made.workload.architecture
+        bindings = Bindings(**draw.choice([{}, {"stages": devices}, {"tensor_parallel": 2}, {"offload": "optimizer"}]))
+        plan = search(costs, bindings, effort=1e5)
+        forecast = predict(plan, costs)
+        assert forecast.fits
+        assert obeys(plan, bindings, architecture)
+        (tmp_path / "plan.yaml").write_text(plan_file.to_yaml(plan_file.to_document(plan, forecast, costs)))
+        read, _ = plan_file.read_plan(tmp_path / "plan.yaml", architecture, devices)
+        assert [each.stages for each in read.replicas] == [each.stages for each in plan.replicas]
+        stages = [each.stages for each in plan.replicas if each.depth < len(each.stages)]
+        kinds |= {(len(own) > 3, any(stage.residencies for stage in own)) for own in stages}
+    assert len(kinds) > 2, "too easy"
 
 
 def every_offload(plan):
@@ -200,19 +244,7 @@ def test_any_plan_found_fits_covers_the_model_and_survives_its_file(seed, tmp_pa
 
 
 def test_replicas_follow_speed_to_the_sample_and_keep_their_best_micro_batch_size():
-    shape = Architecture(8, 256, 1024, 4, 8192)
-    widths = {"embed": 8192, "attn": 4, "mlp": 1024, "head": 8192}
-
-    def device(slowness):
-        each = {size: slowness * (0.002 + 0.007 * size) for size in (1, 2, 4, 8)}
-        costs = {
-            Probe(sort, n, width): UnitCost(t / 3, 2 * t / 3, 10, 20, 20)
-            for sort, width in widths.items()
-            for n, t in each.items()
-        }
-        return DeviceProfile("cpu", "CPU", "fp32", 2**33, costs)
-
-    costs = Costs(Profile([device(1), device(2)], {(0, 1): Link(1e-4, 5e9)}), Workload(shape, 128, 32))
+    costs = steady_costs([1, 2])
     plan = search(costs, Bindings())
     assert [(replica.samples, replica.micro_batch_size) for replica in plan.replicas] == [(21, 8), (11, 8)]
     # The slow one sets the pace, with a short last micro-batch that is not counted as a whole one.

@@ -225,7 +225,9 @@ class Parallel(Group):
     host_memory: Annotated[Count, BeforeValidator(_as_bytes)] | None = _setting(
         None, "RAM that the run may use on a machine. Unset: what is available."
     )
-    stages: Count | Literal["auto"] = _setting("auto", "`auto`, or the depth of the pipeline.")
+    stages: Count | Literal["auto"] = _setting(
+        "auto", "`auto`, or the depth of the pipeline. The two ends of a V count once."
+    )
     tensor_parallel: Count | Literal["auto"] = _setting("auto", "`auto`, or the devices in every stage.")
     replicas: Count | Literal["auto"] = _setting("auto", "`auto`, or the data-parallel copies of the model.")
     recompute: Literal["auto", "none", "all"] = _setting(

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import count, product
 from typing import NamedTuple
 
@@ -62,6 +63,10 @@ class PipelineSearch:
         self._runs = StackRuns(costs.stack) if costs.stack else Runs(costs.workload.decoder)
         self._tables: dict[Hashable, Table] = {}
         self._ladders: dict[Hashable, Sequence[Ladder]] = {}
+        self._counts = count_sorts(costs.workload.architecture)
+        self._seconds_by_sort = cache(
+            lambda site, size: [sum(costs.unit_seconds(site, sort, size)) for sort in self._counts]
+        )
         self.steps = 0.0
 
     def fastest(
@@ -164,10 +169,9 @@ class PipelineSearch:
 
     def _hopes(self, sites: Sequence[Site], size: int) -> tuple[float, float]:
         """Ignoring memory: a micro-batch's seconds with each unit on its best site, and the sites' worth in those."""
-        counts = count_sorts(self._costs.workload.architecture)
-        seconds = [[sum(self._costs.unit_seconds(site, sort, size)) for sort in counts] for site in sites]
+        seconds = [self._seconds_by_sort(site, size) for site in sites]
         fastest = [min(of_sort) for of_sort in zip(*seconds)]
-        one_pass = sum(units * least for units, least in zip(counts.values(), fastest))
+        one_pass = sum(units * least for units, least in zip(self._counts.values(), fastest))
         if math.isinf(one_pass):
             return math.inf, 1.0
         speeds = sorted((max(least / own for least, own in zip(fastest, row)) for row in seconds), reverse=True)

@@ -69,6 +69,11 @@ class Replica:
     group_size: int = 1
     """Micro-batches that each unit runs before the next unit starts, so that one fetch serves them all."""
 
+    @property
+    def depth(self) -> int:
+        """Stages on the same ranks count once."""
+        return len({stage.ranks for stage in self.stages})
+
     def micro_batches(self, samples: int) -> int:
         return math.ceil(samples / self.micro_batch_size)
 

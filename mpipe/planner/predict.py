@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mpipe.model.stack import Stack
-from mpipe.planner.activations import fullest_moment
+from mpipe.planner.activations import Moment, fullest_moment
 from mpipe.planner.costs import Costs, State
 from mpipe.planner.plan import Plan, Replica, Shard, Stage
 from mpipe.planner.profile import ITEM_BYTES
@@ -70,15 +70,14 @@ class _Footprint(NamedTuple):
 def predict(plan: Plan, costs: Costs) -> Forecast:
     workload, devices = costs.workload, costs.profile.devices
     seconds, footprints = update_seconds(plan, workload.samples, costs), _footprints(plan, costs)
-    held, working = Counter[int](), Counter[int]()
+    fullest: dict[int, Moment] = {}
     busy = {rank: footprint.step_seconds for rank, footprint in footprints.items()}
     sharing = _ranks_that_share(plan, costs)
     for replica, samples in zip(plan.replicas, plan.split(workload.samples)):
-        for index, stage in enumerate(replica.stages):
+        for stage in replica.stages:
             for shard in stage.shards:
-                total, transient = fullest_moment(replica, index, shard, max(samples, 1), costs)
-                held[shard.rank] += total - transient
-                working[shard.rank] = max(working[shard.rank], transient)
+                if shard.rank not in fullest:
+                    fullest[shard.rank] = fullest_moment(replica, shard, max(samples, 1), costs)
                 alone = _stage_seconds(
                     Stage(stage.units, (shard,), stage.recompute), replica.micro_batch_size, 1, costs
                 )
@@ -89,8 +88,8 @@ def predict(plan: Plan, costs: Costs) -> Forecast:
         memory, own = Memory(), footprints[rank].offloaded_bytes if rank in footprints else 0
         if rank in footprints:
             step = costs.step_bytes(rank, rank in sharing, footprints[rank].updates_on_device)
-            saved, transient = (held[rank], working[rank]) if held[rank] + working[rank] >= step else (0, step)
-            memory = Memory(*footprints[rank].on_device, saved, transient + costs.fixed_bytes(rank))
+            total, transient = fullest[rank] if fullest[rank].total >= step else (step, step)
+            memory = Memory(*footprints[rank].on_device, total - transient, transient + costs.fixed_bytes(rank))
         ranks.append(RankForecast(memory, device.budget_bytes, busy.get(rank, 0.0) / seconds, own))
         host[device.machine] += device.process_bytes + own + (sum(memory) if device.is_cpu else 0)
         offloaded[device.machine] += own
@@ -124,9 +123,10 @@ def predicted_spans(plan: Plan, costs: Costs) -> list[list[Span]]:
     """By rank."""
     by_rank: list[list[Span]] = [[] for _ in costs.profile.devices]
     for replica, samples in zip(plan.replicas, plan.split(costs.workload.samples)):
+        fullness = _full_micro_batches(replica, samples) / max(replica.micro_batches(samples), 1)
         for span in pipeline_spans(_stage_times(replica, costs), replica.groups(samples), replica.overlap):
             for rank in replica.stages[span.stage].ranks:
-                by_rank[rank].append(span)
+                by_rank[rank].append(span._replace(start=fullness * span.start, stop=fullness * span.stop))
     return by_rank
 
 

@@ -2,22 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
+from itertools import islice
 
 from mpipe.model.layout import RECOMPUTABLE
 from mpipe.planner.costs import Costs
-from mpipe.planner.plan import Plan, Replica, Stage
+from mpipe.planner.folds import folds
+from mpipe.planner.plan import Plan, Replica
 from mpipe.planner.predict import predict, update_seconds
+from mpipe.planner.routes import Ranks
 
 # A change must earn the memory that it takes.
 _WORTHWHILE_GAIN = 0.998
+# Twice the transfers cost the hosts time that is not simulated.
+_WORTH_FOLDING = 0.99
+_FOLDED_CLIMBS, _HOPELESS = 2, 1.15
 _CUT_MOVES = (-1, 1, -2, 2)
 _STEPS_A_STAGE, _STEPS_A_PASS, _SETTLING_GROUPS = 600, 10, 12
 
 
 def refine(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort: float) -> Plan:
     """Climbs from a plan that fits to its fastest neighbour that does, until there is none or `effort` runs out."""
-    if not any(device.deferrals for device in costs.profile.devices):
+    if not _can_defer(costs):
         return plan
     samples = costs.workload.samples
     seconds, seen = update_seconds(plan, samples, costs), {plan}
@@ -33,6 +39,34 @@ def refine(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort:
         if best is None:
             return plan
         seconds, plan = best
+
+
+def fold(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort: float) -> Plan:
+    """Climbs again from pipelines that end where they begin, and keeps `plan` unless one is clearly faster."""
+    if costs.stack or not _can_defer(costs):
+        return plan
+    starts = dict.fromkeys(
+        Plan(
+            tuple(
+                _staircase(replace(each, overlap=overlap and each.depth > 1), costs, height) for each in start.replicas
+            )
+        )
+        for start in folds(plan, costs)
+        for overlap, height in ((True, 2), (False, 2), (False, 0))
+    )
+    seconds = partial(update_seconds, samples=costs.workload.samples, costs=costs)
+    fitting = (start for start in sorted(starts, key=seconds) if is_allowed(start) and predict(start, costs).fits)
+    best, to_beat = plan, _WORTH_FOLDING * seconds(plan)
+    for start in islice(fitting, _FOLDED_CLIMBS):
+        if seconds(start) > _HOPELESS * to_beat:
+            break
+        if seconds(climbed := refine(start, costs, is_allowed, effort / _FOLDED_CLIMBS)) < to_beat:
+            best, to_beat = climbed, seconds(climbed)
+    return best
+
+
+def _can_defer(costs: Costs) -> bool:
+    return any(device.deferrals for device in costs.profile.devices)
 
 
 def _steps_to_time(replica: Replica, samples: int) -> int:
@@ -52,38 +86,58 @@ def _neighbours(plan: Plan, costs: Costs) -> Iterator[Plan]:
 def _changes(replica: Replica, costs: Costs) -> Iterator[Replica]:
     stages = replica.stages
     yield from (_staircase(replica, costs, height) for height in (len(stages), 2, 1))
-    for index, stage in enumerate(stages):
-        for deferred in (stage.deferred + 1, stage.deferred - 1):
-            if deferred >= 0 and _may_defer(replica, stage, costs):
-                yield _with_stages(replica, index, replace(stage, deferred=deferred))
+    for ranks, deferred in {stage.ranks: stage.deferred for stage in stages}.items():
+        yield from (_deferring(replica, {ranks: max(deferred + step, 0)}, costs) for step in (1, -1))
     yield replace(replica, overlap=not replica.overlap)
     sizes = costs.profile.micro_batch_sizes
     place = sizes.index(replica.micro_batch_size)
     yield from (replace(replica, micro_batch_size=size) for size in sizes[max(place - 1, 0) : place + 2])
-    for index, (before, after) in enumerate(pairwise(stages)):
-        units, recompute = before.units + after.units, before.recompute | after.recompute
-        for cut in (len(before.units) + move for move in _CUT_MOVES):
-            if 0 < cut < len(units) and not before.residencies and not after.residencies:
-                pair = zip((before, after), (units[:cut], units[cut:]))
-                yield _with_stages(
-                    replica, index, *(replace(old, units=own, recompute=recompute & set(own)) for old, own in pair)
-                )
+    cuts = range(len(stages) - 1)
+    # A move may give these their first half-block, and so something to defer.
+    unable = {stage.ranks: 1 for stage in stages if not _may_defer(replica, stage.ranks, costs)}
+    # In a V, moving all cuts at once trades units between its ends.
+    for moved in [[cut] for cut in cuts] + [list(cuts)] * (replica.depth < len(stages)):
+        for changed in (_with_cuts_moved(replica, moved, move) for move in _CUT_MOVES):
+            yield from (changed, _deferring(changed, unable, costs))
+
+
+def _with_cuts_moved(replica: Replica, cuts: list[int], move: int) -> Replica:
+    """Unchanged if that would empty a stage. A unit that was recomputed still is."""
+    stages = list(replica.stages)
+    for cut in cuts:
+        before, after = stages[cut : cut + 2]
+        units, recompute, edge = (
+            before.units + after.units,
+            before.recompute | after.recompute,
+            len(before.units) + move,
+        )
+        if not 0 < edge < len(units) or before.residencies or after.residencies:
+            return replica
+        pair = zip((before, after), (units[:edge], units[edge:]))
+        stages[cut : cut + 2] = (replace(old, units=own, recompute=recompute & set(own)) for old, own in pair)
+    return replace(replica, stages=tuple(stages))
 
 
 def _staircase(replica: Replica, costs: Costs, height: int) -> Replica:
     """A later stage finishes its backward passes sooner, and so has time to catch up on more."""
-    stages = (
-        replace(stage, deferred=min(index + 1, height)) if index and _may_defer(replica, stage, costs) else stage
-        for index, stage in enumerate(replica.stages)
-    )
+    steps = {stage.ranks: min(index + 1, height) for index, stage in enumerate(replica.stages) if index}
+    return _deferring(replica, steps, costs)
+
+
+def _deferring(replica: Replica, counts: dict[Ranks, int], costs: Costs) -> Replica:
+    """A plan file has one count for all the stages of a rank."""
+    able = {ranks: count for ranks, count in counts.items() if _may_defer(replica, ranks, costs)}
+    stages = (replace(stage, deferred=able[stage.ranks]) if stage.ranks in able else stage for stage in replica.stages)
     return replace(replica, stages=tuple(stages))
 
 
-def _may_defer(replica: Replica, stage: Stage, costs: Costs) -> bool:
-    sorts = [sort for sort in costs.count(stage.units) if sort in RECOMPUTABLE]
-    measured = [costs.deferral(shard, sort, replica.micro_batch_size) for shard in stage.shards for sort in sorts]
-    return replica.can_defer(stage) and bool(measured) and all(measured)
-
-
-def _with_stages(replica: Replica, index: int, *stages: Stage) -> Replica:
-    return replace(replica, stages=(*replica.stages[:index], *stages, *replica.stages[index + len(stages) :]))
+def _may_defer(replica: Replica, ranks: Ranks, costs: Costs) -> bool:
+    own = [stage for stage in replica.stages if stage.ranks == ranks]
+    measured = [
+        costs.deferral(shard, sort, replica.micro_batch_size)
+        for stage in own
+        for sort in costs.count(stage.units)
+        for shard in stage.shards
+        if sort in RECOMPUTABLE
+    ]
+    return all(map(replica.can_defer, own)) and bool(measured) and all(measured)

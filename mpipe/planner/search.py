@@ -14,7 +14,7 @@ from mpipe.planner.pipeline import Bindings, PipelineSearch
 from mpipe.planner.plan import Plan
 from mpipe.planner.predict import predict, update_seconds
 from mpipe.planner.profile import Workload
-from mpipe.planner.refine import refine
+from mpipe.planner.refine import fold, refine
 from mpipe.planner.replicas import ReplicaSearch
 
 # Replicas and offload must earn their memory and their traffic, whose cost is the least certain.
@@ -31,6 +31,7 @@ def search(costs: Costs, bindings: Bindings, effort: float | None = None) -> Pla
     best, to_beat = None, math.inf
     for finalist in finalists:
         plan = refine(finalist, costs, is_allowed, effort / 2 / len(finalists))
+        plan = fold(plan, costs, is_allowed, effort / 2 / len(finalists))
         if (seconds := update_seconds(plan, costs.workload.samples, costs)) < to_beat:
             best, to_beat = plan, _WORTHWHILE_GAIN * seconds
     return best
@@ -161,7 +162,7 @@ def obeys(plan: Plan, bindings: Bindings, architecture: Model) -> bool:
     }
     return (
         bindings.replicas in (None, len(plan.replicas))
-        and all(bindings.stages in (None, len(replica.stages)) for replica in plan.replicas)
+        and all(bindings.stages in (None, replica.depth, len(replica.stages)) for replica in plan.replicas)
         and all(bindings.tensor_parallel in (None, len(stage.shards)) for stage in stages)
         and {"auto": True, "none": not any(recomputed), "all": all(recomputed)}[bindings.recompute]
         and offloads[bindings.offload]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from mpipe.planner.schedule import PASSES, Action, Op, lead, training_actions
@@ -35,6 +36,10 @@ class Span(NamedTuple):
     stop: float
 
 
+def busy_seconds(spans: Sequence[Span]) -> float:
+    return sum(span.stop - span.start for span in spans)
+
+
 def pipeline_spans(stages: Sequence[StageTimes], micro_batches: int, overlap: bool) -> list[Span]:
     spans: list[Span] = []
     _replay(stages, _actions(tuple(stage.deferred for stage in stages), micro_batches, overlap), spans)
@@ -54,8 +59,10 @@ def _pipeline_seconds(stages: tuple[StageTimes, ...], micro_batches: int, overla
         return _replay(stages, _actions(deferred, micro_batches, overlap))
     # By then the pipeline repeats itself, and each further micro-batch adds the same time.
     short, long = (_replay(stages, _actions(deferred, count, overlap)) for count in (settled, 2 * settled))
-    slowest = max(stage.forward + stage.backward for stage in stages)
-    return long + (micro_batches - 2 * settled) * max((long - short) / settled, slowest)
+    loads: dict[int, float] = defaultdict(float)
+    for stage in stages:
+        loads[stage.lane] += stage.forward + stage.backward
+    return long + (micro_batches - 2 * settled) * max((long - short) / settled, *loads.values())
 
 
 @lru_cache(maxsize=64)
@@ -66,7 +73,8 @@ def _actions(deferred: tuple[int, ...], micro_batches: int, overlap: bool) -> tu
 def _replay(stages: Sequence[StageTimes], actions: Sequence[Action], spans: list[Span] | None = None) -> float:
     clock: dict[int, float] = defaultdict(float)
     # A pair of ranks has one stream, on which transfers in both directions queue.
-    link_free = [0.0] * len(stages)
+    pairs = [{one.lane, other.lane} for one, other in pairwise(stages)]
+    links, link_free = [pairs.index(pair) for pair in pairs], [0.0] * len(stages)
     outputs_arrive: dict[tuple[int, int], float] = {}
     gradients_arrive: dict[tuple[int, int], float] = {}
     for op, index, micro_batch in actions:
@@ -80,11 +88,11 @@ def _replay(stages: Sequence[StageTimes], actions: Sequence[Action], spans: list
         elif op is Op.WEIGHTS:
             clock[stage.lane] = now + stage.weights
         elif op is Op.SEND_OUTPUT:
-            start = max(now, clock[stages[index + 1].lane], link_free[index])
-            outputs_arrive[index, micro_batch] = link_free[index] = start + stage.send_output
+            start = max(now, clock[stages[index + 1].lane], link_free[links[index]])
+            outputs_arrive[index, micro_batch] = link_free[links[index]] = start + stage.send_output
         elif op is Op.SEND_GRADIENT:
-            start = max(now, clock[stages[index - 1].lane], link_free[index - 1])
-            gradients_arrive[index, micro_batch] = link_free[index - 1] = start + stage.send_gradient
+            start = max(now, clock[stages[index - 1].lane], link_free[links[index - 1]])
+            gradients_arrive[index, micro_batch] = link_free[links[index - 1]] = start + stage.send_gradient
         else:
             arrivals = outputs_arrive if op is Op.RELEASE_OUTPUT else gradients_arrive
             clock[stage.lane] = max(now, arrivals[index, micro_batch])

@@ -8,7 +8,7 @@ from mpipe.measure.probes import micro_batch_sizes, widths
 from mpipe.model.architecture import Architecture
 from mpipe.model.layout import KINDS, Share, count_parameters
 from mpipe.planner.costs import Costs
-from mpipe.planner.profile import DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost, Workload
+from mpipe.planner.profile import Deferral, DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost, Workload
 
 
 def random_costs(seed, devices, layers, samples, partners=1, room=(0.9, 3.0), host=None, train_layers=None):
@@ -50,3 +50,34 @@ def random_costs(seed, devices, layers, samples, partners=1, room=(0.9, 3.0), ho
     profiles = [replace(each, host=HostCosts(draw.uniform(1e3, 4e4), 6e-4, 5e-4)) for each in profiles]
     ram = 16 * count_parameters(architecture) * draw.uniform(*host) + 4 * workload.largest_tensor * devices
     return Costs(Profile(profiles, links, host_memory={0: int(ram)}), workload)
+
+
+def steady_device(slowness):
+    """Its units all take the same time, and larger micro-batches pay a little."""
+    widths = {"embed": 8192, "attn": 4, "mlp": 1024, "head": 8192}
+    each = {size: slowness * (0.002 + 0.007 * size) for size in (1, 2, 4, 8)}
+    costs = {
+        Probe(sort, size, width): UnitCost(seconds / 3, 2 * seconds / 3, 10, 20, 20)
+        for sort, width in widths.items()
+        for size, seconds in each.items()
+    }
+    return DeviceProfile("cpu", "CPU", "fp32", 2**33, costs)
+
+
+def steady_costs(slownesses):
+    profile = Profile(list(map(steady_device, slownesses)), {(0, 1): Link(1e-4, 5e9)})
+    return Costs(profile, Workload(Architecture(8, 256, 1024, 4, 8192), 128, 32))
+
+
+def with_deferrals(costs):
+    devices = [
+        replace(
+            device,
+            deferrals={
+                probe: Deferral(0.5, cost.held_bytes, cost.backward_peak_bytes, 0)
+                for probe, cost in device.costs.items()
+            },
+        )
+        for device in costs.profile.devices
+    ]
+    return Costs(replace(costs.profile, devices=devices), costs.workload)
