@@ -6,8 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from mpipe.files import write_atomically
+from mpipe.planner.plan import Plan
+from mpipe.planner.plan_file import to_yaml
+from mpipe.planner.predict import predict
 from mpipe.planner.simulate import Span
-from mpipe.planning import Planned
+from mpipe.planning import PLAN_FILE, Planned
 from mpipe.report import page
 from mpipe.report.display import Display, LiveDisplay, PlainDisplay, printable
 from mpipe.report.metrics import Metrics, UpdateRecord, perplexity
@@ -37,6 +40,14 @@ class Journal:
             self.note(remark)
         if self._metrics:
             self._metrics.update(record)
+
+    def rebalanced(self, plan: Plan) -> None:
+        """The plan in use now differs in its replicas' samples."""
+        costs = self._planned.costs
+        self._planned = Planned(plan, predict(plan, costs), costs)
+        self._world.once(lambda: write_atomically(self._folder / PLAN_FILE, to_yaml(self._planned.document)))
+        shares = " + ".join(map(str, plan.split(costs.workload.samples)))
+        self.note(f"At the speeds seen in training, the replicas now take {shares} of each update.")
 
     def validation(self, update: int, loss: float) -> None:
         self.note(

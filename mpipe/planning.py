@@ -13,6 +13,7 @@ from mpipe.job import Job
 from mpipe.model.stack import Stack
 from mpipe.no_fit import NoFitError, explain_no_fit
 from mpipe.planner import plan_file
+from mpipe.planner.correction import Correction
 from mpipe.planner.costs import Costs
 from mpipe.planner.layouts import most_partners
 from mpipe.planner.pipeline import Bindings
@@ -111,6 +112,12 @@ def choose_plan(job: Trainable, devices: Devices, once: Once) -> Planned:
             return planned
         costs = planned.costs
     raise _no_fit(job, devices, once)
+
+
+def correction_for(planned: Planned, job: Trainable) -> Correction | None:
+    """A plan that was given stays as it is, and so does that of a run with a checkpoint."""
+    is_free = len(planned.plan.replicas) > 1 and not job.recipe.settings.parallel.plan and not job.resume
+    return Correction(planned.plan, planned.costs) if is_free else None
 
 
 def _within(plan: Plan, samples: int) -> Plan:

@@ -19,7 +19,9 @@ from mpipe.job import Job
 from mpipe.journal import Journal
 from mpipe.optim.loss_scale import LossScale
 from mpipe.optim.schedules import learning_rate
-from mpipe.planner.simulate import Span
+from mpipe.planner.correction import Correction
+from mpipe.planner.simulate import Span, busy_seconds
+from mpipe.planning import correction_for
 from mpipe.report.metrics import UpdateRecord
 from mpipe.run_folder import RunFolder
 from mpipe.runtime.engine import Engine, Gradients
@@ -49,7 +51,7 @@ def train(worker: Worker, recipe: Recipe, settle: Callable[[Worker, Recipe], Tra
         resumed_at = job.resume.manifest.update if job.resume else 0
         journal = Journal(worker, planned, folder.path, resumed_at, recipe.settings.common.log_interval)
         stack.callback(journal.close)
-        return Trainer(worker, job, engine, folder, journal).run()
+        return Trainer(worker, job, engine, folder, journal, correction_for(planned, job)).run()
 
 
 def _is_due(count: int, interval: int) -> bool:
@@ -57,9 +59,17 @@ def _is_due(count: int, interval: int) -> bool:
 
 
 class Trainer:
-    def __init__(self, worker: Worker, job: Trainable, engine: Engine, folder: RunFolder, journal: Journal) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        job: Trainable,
+        engine: Engine,
+        folder: RunFolder,
+        journal: Journal,
+        correction: Correction | None,
+    ) -> None:
         self._worker, self._job, self._engine, self._folder = worker, job, engine, folder
-        self._journal, self._spans = journal, list[Span]()
+        self._journal, self._correction, self._spans = journal, correction, list[Span]()
         self._settings = settings = job.recipe.settings
         self._feed = job.training
 
@@ -159,9 +169,8 @@ class Trainer:
             self._scale = self._scale.after_good_update(window)
         self._engine.synchronize()
         self._spans = self._engine.spans()
-        busy = sum(span.stop - span.start for span in self._spans)
-        peaks, host_peaks, busy_seconds = self._agree_on_stopping(
-            device.take_peak_bytes() if device.is_metered else -1, peak_resident_bytes(), busy
+        peaks, host_peaks, busy = self._agree_on_stopping(
+            device.take_peak_bytes() if device.is_metered else -1, peak_resident_bytes(), busy_seconds(self._spans)
         )
         record = UpdateRecord(
             number,
@@ -173,10 +182,14 @@ class Trainer:
             time.perf_counter() - start,
             [int(peak) if peak >= 0 else None for peak in peaks],
             list(map(int, host_peaks)),
-            busy_seconds,
+            busy,
             scale,
         )
         self._journal.update(record)
+        is_whole = len(batch.indices) == self._job.workload.samples
+        if self._correction and is_whole and (plan := self._correction.better_plan(busy)):
+            self._engine.share_samples(plan)
+            self._journal.rebalanced(plan)
         if number == 1 + self._resumed_at or number == _SETTLED_UPDATES + self._resumed_at:
             self._journal.write_report(self._spans)
         return True
@@ -252,6 +265,7 @@ class Trainer:
         options, tokenizer = self._settings.checkpoint, self._job.stored_tokenizer
         if options.no_save or self._saved_at == self._update:
             return
+        self._correction = None  # Whatever resumes from a checkpoint must go on as this run does.
         self._journal.begin("saving")
         self._journal.flush()
         manifest = Manifest(

@@ -10,6 +10,7 @@ from mpipe.hardware.device import Device
 from mpipe.hardware.host import share_of_memory
 from mpipe.hardware.traits import choose_precisions
 from mpipe.measure.links import measure_links
+from mpipe.measure.pooling import pool_timings
 from mpipe.measure.probes import plan_probes
 from mpipe.measure.profiler import Profiler
 from mpipe.planner.ownership import pieces
@@ -106,6 +107,5 @@ class LiveDevices:
     def _gather(self, workload: Workload) -> Profile:
         host.release_freed_memory()
         outline = self.outline()
-        return replace(
-            outline, devices=self._world.gather(self._profiler(workload).fill_in(outline.devices[self._world.rank]))
-        )
+        own = self._profiler(workload).fill_in(outline.devices[self._world.rank])
+        return replace(outline, devices=pool_timings(self._world.gather(own)))

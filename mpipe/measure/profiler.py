@@ -3,11 +3,11 @@
 import gc
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, pairwise
-from statistics import median
+from statistics import fmean, median
 
 import torch
 
@@ -24,12 +24,19 @@ from mpipe.planner.sorts import Sort, count_sorts, kind_of_sort
 _SATURATED_SECONDS, _SATURATED_TOKENS = 0.03, 1024
 # Timing again may take as long as so many updates, up to so many seconds.
 _RETIMING_UPDATES, _RETIMING_SECONDS, _MOST_RETIMINGS = 3, 8.0, 8
+_HICCUP = 1.5
 # A pass this long is timed well enough by running it once.
 _LONG_SECONDS = 0.5
 _TIMING_SECONDS, _MOST_REPEATS = 0.03, 9
 # Each weight's gradient is one product, as is its input's. A larger share would be noise.
 _MOST_DEFERRED_SHARE = 0.5
 _STEP_SAMPLE_ELEMENTS, _LEAST_COPY_BYTES, _MOST_COPY_BYTES = 2**24, 2**20, 2**25
+
+
+def _usual_seconds(times: Sequence[float]) -> float:
+    """An update adds its passes up, slow ones included. But one hiccup among so few would count for too much."""
+    most = _HICCUP * median(times)
+    return fmean(min(seconds, most) for seconds in times)
 
 
 class Profiler:
@@ -95,7 +102,7 @@ class Profiler:
         steps = [abs(math.log(sum(one) / sum(other))) for times in seconds.values() for one, other in pairwise(times)]
         self._jitter = median(steps or [0.0])
         for probe, times in seconds.items():
-            forward, backward = map(median, zip(*times))
+            forward, backward = map(_usual_seconds, zip(*times))
             self._costs[probe] = self._costs[probe]._replace(forward_seconds=forward, backward_seconds=backward)
 
     def measure(self, probes: Iterable[Probe]) -> None:

@@ -4,11 +4,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from mpipe.planner.correction import LEAST_TELLING_SECONDS
 from mpipe.report.metrics import UpdateRecord
 
 _UPDATES, _SLOWER, _RECOVERED = 7, 1.4, 1.15
-# Below this, Python's own jitter is most of the time.
-_LEAST_SECONDS = 0.1
 
 
 class PaceWatch:
@@ -26,7 +25,7 @@ class PaceWatch:
         for rank, (now, usual) in enumerate(zip(current, self._usual)):
             if now < _RECOVERED * usual:
                 self._slow.discard(rank)
-            elif now > _SLOWER * usual and usual * record.tokens > _LEAST_SECONDS and rank not in self._slow:
+            elif now > _SLOWER * usual and usual * record.tokens > LEAST_TELLING_SECONDS and rank not in self._slow:
                 self._slow.add(rank)
                 replan = " To plan for that, stop, delete plan.yaml and run again." * (len(self._labels) > 1)
                 yield (

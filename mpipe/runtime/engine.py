@@ -71,7 +71,7 @@ class Engine:
     ) -> None:
         """The plan's routes must be open. Nothing here talks to another rank."""
         self._plan, self._workload, self._world, self._transport = plan, workload, world, transport
-        self._device = device
+        self._device, self._shares = device, plan
         precision, dtypes = precisions[world.rank], [DTYPES[precision] for precision in precisions]
         self.pieces = pieces(plan, workload.architecture)
 
@@ -153,6 +153,10 @@ class Engine:
         found = self._world.gather(own)
         return next(((*each, rank) for each in passes for rank, theirs in enumerate(found) if each in theirs), None)
 
+    def share_samples(self, plan: Plan) -> None:
+        """Of a plan that differs in nothing else."""
+        self._shares = plan
+
     def spans(self) -> list[Span]:
         return self._executor.spans() if self._executor else []
 
@@ -207,7 +211,7 @@ class Engine:
     ) -> float | None:
         if self._replica is None or self._executor is None:
             return 0.0
-        edges = list(pairwise(accumulate(self._plan.split(len(batch.indices)), initial=0)))
+        edges = list(pairwise(accumulate(self._shares.split(len(batch.indices)), initial=0)))
         start, stop = edges[self._plan.replicas.index(self._replica)]
         micro_batches: Sequence[Batch | Batches] = batch.part(start, stop).cut(self._replica.micro_batch_size)
         passes = [

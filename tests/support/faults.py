@@ -51,6 +51,17 @@ def slow(rank, stop, slow_rank, times):
     return _wrapped(rank == slow_rank, *names)
 
 
+def slow_in_training(rank, stop, slow_rank, milliseconds):
+    """For each sample's forward pass, and only once the devices have been measured."""
+
+    def delayed(real, runner, group, training):
+        if len(runner.units) > 1:
+            time.sleep(milliseconds / 1000 * sum(len(member.work.batch.indices) for member in group) * training)
+        real(runner, group, training)
+
+    return _wrapped(rank == slow_rank, (stage.StageRunner, "forward_group", delayed))
+
+
 def other_card(rank, stop):
     """Each rank draws other numbers from the same seed, and rank 1 also rounds differently."""
 

@@ -1,0 +1,86 @@
+"""Corrects the devices' measured speeds from real updates, and shares the samples between replicas to suit.
+
+Seconds of measuring see cold cards, and whatever else the machine was doing. Samples move with no state to follow them.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean, median
+
+from mpipe.planner.costs import Costs
+from mpipe.planner.plan import Plan, apportion_to_all
+from mpipe.planner.predict import predict, predicted_spans, replica_seconds, update_seconds
+from mpipe.planner.simulate import busy_seconds
+
+_UPDATES = 9
+_WORTHWHILE_GAIN = 0.98
+# Speeds that have moved less than this since the samples were last weighed cannot make up that gain.
+_NOTICEABLE = 0.01
+# Below this, Python's own jitter is most of the time.
+LEAST_TELLING_SECONDS = 0.1
+
+
+class Correction:
+    """Ranks that feed it the same numbers get the same plans."""
+
+    def __init__(self, plan: Plan, costs: Costs) -> None:
+        self._plan, self._costs, self._ranks = plan, costs, plan.ranks
+        self._expected = self._busy_seconds()
+        self._peaks = [rank.peak_bytes for rank in predict(plan, costs).ranks]
+        self._weighed = [1.0] * len(self._ranks)
+        self._recent = deque([self._weighed], maxlen=_UPDATES)  # The profile counts as one update.
+        self._is_warm = False
+
+    def better_plan(self, busy: Sequence[float]) -> Plan | None:
+        """Takes the time that each rank computed for in a whole update. The next is taken to run what this returns."""
+        was_warm, self._is_warm = self._is_warm, True
+        measured = [busy[rank] for rank in self._ranks]
+        if not was_warm or max(measured) < LEAST_TELLING_SECONDS or not all([*measured, *self._expected]):
+            return None
+        ratios = [took / expected for took, expected in zip(measured, self._expected)]
+        # Only the differences between ranks tell, since batches differ too.
+        self._recent.append([ratio / fmean(ratios) for ratio in ratios])
+        slowness = [median(of_rank) for of_rank in zip(*self._recent)]
+        if all(abs(now / then - 1) < _NOTICEABLE for now, then in zip(slowness, self._weighed)):
+            return None
+        self._weighed = slowness
+        costs = _slowed(self._costs, dict(zip(self._ranks, slowness)))
+        plan, samples = self._rebalanced(costs), costs.workload.samples
+        if update_seconds(plan, samples, costs) > _WORTHWHILE_GAIN * update_seconds(self._plan, samples, costs):
+            return None
+        self._plan = plan
+        self._expected = self._busy_seconds()
+        return plan
+
+    def _busy_seconds(self) -> list[float]:
+        spans = predicted_spans(self._plan, self._costs)
+        return [busy_seconds(spans[rank]) for rank in self._ranks]
+
+    def _rebalanced(self, costs: Costs) -> Plan:
+        """By speed, but for a micro-batch each. Those go sample by sample to whichever would then finish first."""
+        replicas, total = self._plan.replicas, costs.workload.samples
+        rates = [replica.samples / replica_seconds(replica, replica.samples, costs) for replica in replicas]
+        shares = zip(replicas, apportion_to_all(total, rates))
+        counts = [max(share - replica.micro_batch_size * replica.group_size, 1) for replica, share in shares]
+        with_one_more = [replica_seconds(replica, count + 1, costs) for replica, count in zip(replicas, counts)]
+        for _ in range(total - sum(counts)):
+            index = with_one_more.index(min(with_one_more))
+            counts[index] += 1
+            with_one_more[index] = replica_seconds(replicas[index], counts[index] + 1, costs)
+        plan = Plan(tuple(replace(replica, samples=count) for replica, count in zip(replicas, counts)))
+        is_rehearsed = all(rank.peak_bytes <= peak for rank, peak in zip(predict(plan, costs).ranks, self._peaks))
+        return plan if is_rehearsed else self._plan
+
+
+def _slowed(costs: Costs, factors: dict[int, float]) -> Costs:
+    devices = list(costs.profile.devices)
+    for rank, factor in factors.items():
+        scaled = {
+            probe: cost._replace(
+                forward_seconds=factor * cost.forward_seconds, backward_seconds=factor * cost.backward_seconds
+            )
+            for probe, cost in devices[rank].costs.items()
+        }
+        devices[rank] = replace(devices[rank], costs=scaled)
+    return Costs(replace(costs.profile, devices=devices), costs.workload)
