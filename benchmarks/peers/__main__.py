@@ -17,6 +17,7 @@ import torch.distributed as dist
 from benchmarks.peers.arena import Arena, Entry
 from benchmarks.peers.lineup import CEILING, Lineup
 from benchmarks.peers.ours import recipe_for
+from benchmarks.peers.rival import start_rivals
 from benchmarks.peers.setting import CARD_SHAPES, CPU_SHAPES, Setting
 from benchmarks.runs import print_header, print_row
 from mpipe.hardware.devices import local_devices, prepare_cuda_environment, take_cores
@@ -27,8 +28,6 @@ from mpipe.sizes import format_bytes
 from mpipe.worker import Worker
 
 CASES = ("equal", "unequal", "memory")
-# These keep the matrix libraries from their fast instructions, so the worker is really slower.
-SLOWER = {"fp32": {"MKL_CBWR": "COMPATIBLE"}, "bf16": {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE"}}
 # Both budgets together, in bytes a parameter. Adam's state fits the pair but not the larger alone.
 ROOM = {"fp32": 25, "bf16": 26}
 _MOST_PARAMETERS_KEPT = 2 * 10**7
@@ -40,6 +39,8 @@ def contest(setting: Setting, case: str, options: argparse.Namespace) -> None:
     recipe, rank = recipe_for(setting), setting.rank
     spec = local_devices(recipe.settings.parallel.devices)[rank]
     take_cores(spec, rank, 2)
+    if case == "unequal" and rank:
+        start_rivals()
     world = World(Seat(rank, 2, 0, rank, 2), dist.FileStore(str(setting.folder / f"store-{case}"), 2), Pulse())
     worker = Worker.start(world, spec, recipe, StopRequest())
     backend = "nccl" if worker.transport.uses_nccl((0, 1)) else "gloo"
@@ -85,6 +86,11 @@ def report(arena: Arena, entries: list[Entry], alone: list[Entry]) -> None:
             f"{tokens / entry.typical / both:.2f}" if both else "",
         )
         print_row(entry.name, detail, *speeds, spread, share, idle, peaks)
+    print()
+    print_header("Share of an update", "Rank 0 in passes", "Rank 1 in passes", "After the last pass")
+    for entry in entries:
+        if timed := entry.inside.shares[len(entry.inside.shares) - len(entry.seconds) :]:
+            print_row(entry.name, *(f"{median(column):.0%}" for column in zip(*timed)))
     if profiled := [entry for entry in entries if entry.breakdown]:
         print()
         print_header("Seconds of one update", *profiled[0].breakdown)
@@ -109,8 +115,9 @@ def run_case(setting: Setting, case: str, options: argparse.Namespace) -> None:
         path = setting.folder / f"task-{rank}"
         path.write_bytes(pickle.dumps((replace(setting, rank=rank), case, options)))
         ranks = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-        environment = os.environ | ranks | (SLOWER[shape.precision] if case == "unequal" and rank else {})
-        workers.append(subprocess.Popen([sys.executable, "-m", "benchmarks.peers", "--worker", path], env=environment))
+        workers.append(
+            subprocess.Popen([sys.executable, "-m", "benchmarks.peers", "--worker", path], env=os.environ | ranks)
+        )
     while None in (statuses := [worker.poll() for worker in workers]) and not any(statuses):
         time.sleep(0.5)
     for worker in workers:

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 
 from benchmarks.peers.breakdown import break_down
-from benchmarks.peers.setting import SAMPLES, Setting, Update
+from benchmarks.peers.setting import SAMPLES, Inside, Setting, Update
 from mpipe.hardware.host import release_freed_memory
 from mpipe.worker import Worker
 
@@ -25,13 +26,13 @@ class Entry:
     """For each update, by rank."""
     losses: list[float] = field(default_factory=list)
     peaks: list[float] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    inside: Inside = field(default_factory=Inside)
     breakdown: dict[str, float] = field(default_factory=dict)
     kept: Update | None = None
 
     @property
     def split(self) -> str:
-        return self.notes[-1] if self.notes else self.detail
+        return self.inside.plan or self.detail
 
     @property
     def typical(self) -> float:
@@ -40,6 +41,11 @@ class Entry:
     @property
     def fastest(self) -> float:
         return min(self.seconds, default=math.inf)
+
+
+def _busy_seconds() -> float:
+    """This process's time on a core, and its main thread's time in the queue for one."""
+    return time.process_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
 
 
 class Arena:
@@ -109,8 +115,8 @@ class Arena:
     def _time(self, update: Update) -> tuple[float, list[float], float]:
         world = self.worker.world
         world.gather_numbers([0])
-        start, used = time.perf_counter(), time.process_time()
+        start, used = time.perf_counter(), _busy_seconds()
         loss = update()
         self.worker.device.synchronize()
-        seconds, busy, losses = world.gather_numbers([time.perf_counter() - start, time.process_time() - used, loss])
+        seconds, busy, losses = world.gather_numbers([time.perf_counter() - start, _busy_seconds() - used, loss])
         return max(seconds), [max(1 - each / max(seconds), 0.0) for each in busy], sum(losses)

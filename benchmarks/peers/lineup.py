@@ -10,7 +10,7 @@ from benchmarks.peers import others
 from benchmarks.peers.arena import Arena, Entry
 from benchmarks.peers.layers import unit_count, unit_work
 from benchmarks.peers.ours import by_hand, mpipe
-from benchmarks.peers.setting import SAMPLES, Update
+from benchmarks.peers.setting import SAMPLES, Inside, Update
 
 CEILING = "mpipe, both at once with nothing sent"
 _STATE_BYTES = 16
@@ -60,7 +60,7 @@ class Lineup:
         def unconnected() -> Update:
             setting, worker = self._setting, self._arena.worker
             words = by_hand(setting, worker, [self._names] * 2, self._largest, [self._share, SAMPLES - self._share])
-            return mpipe(setting, worker, words, [], muted=True)
+            return mpipe(setting, worker, words, Inside(), muted=True)
 
         ceiling = Entry(CEILING, f"samples {self._share} + {SAMPLES - self._share}", unconnected)
         swept = [self._sweep(entry, self._splits(cuts)) for cuts in (1, 3) if self._breadth > 1]
@@ -140,11 +140,11 @@ class Lineup:
         return Entry(name, detail, partial(make, self._setting, *options))
 
     def _planned(self, name: str, words: list[str]) -> Entry:
-        notes: list[str] = []
-        return Entry(name, "", lambda: mpipe(self._setting, self._arena.worker, words, notes), notes=notes)
+        inside = Inside()
+        return Entry(name, "", lambda: mpipe(self._setting, self._arena.worker, words, inside), inside=inside)
 
     def _ours_by_hand(self, name: str, units: list[list[str]], size: int) -> Entry:
-        setting, worker, notes = self._setting, self._arena.worker, list[str]()
+        setting, worker, inside = self._setting, self._arena.worker, Inside()
         return Entry(
-            name, "", lambda: mpipe(setting, worker, by_hand(setting, worker, units, size), notes), notes=notes
+            name, "", lambda: mpipe(setting, worker, by_hand(setting, worker, units, size), inside), inside=inside
         )

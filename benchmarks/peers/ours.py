@@ -1,15 +1,19 @@
 """mpipe, planned and run by the code that `mpipe train` uses."""
 
+import time
 from collections.abc import Sequence
 from itertools import count
 
 import yaml
 
-from benchmarks.peers.setting import LR, SAMPLES, Setting, Update
+from benchmarks.peers.setting import LR, SAMPLES, Inside, Setting, Update
 from mpipe.config.keys import split_words
 from mpipe.config.recipe import Recipe, load_recipe
 from mpipe.data.order import Position
 from mpipe.job import Job
+from mpipe.planner.plan import Plan
+from mpipe.planner.simulate import busy_seconds
+from mpipe.planning import correction_for
 from mpipe.rehearsal import fit_engine
 from mpipe.startup import load_weights
 from mpipe.worker import Worker
@@ -42,26 +46,35 @@ def by_hand(
     return [f"plan={path}"]
 
 
-def mpipe(setting: Setting, worker: Worker, words: Sequence[str], plans: list[str], muted: bool = False) -> Update:
-    """`plans` gets a line about the plan. If `muted`, nothing is sent, which shows what the machine allows."""
+def mpipe(setting: Setting, worker: Worker, words: Sequence[str], inside: Inside, muted: bool = False) -> Update:
+    """If `muted`, nothing is sent, which shows what the machine allows."""
     job = worker.world.once_a_machine(lambda: Job.draft(recipe_for(setting, words), resuming=False).with_data(print))
     planned, engine = fit_engine(worker, job, lambda _: None)
     load_weights(worker, job, engine)
-    document, numbers = planned.document, count(1)
-    held = " + ".join(str(len(entry["units"])) for entry in document["ranks"])
-    cuts = " + ".join(
-        f"{n} by {each.micro_batch_size}" for n, each in zip(planned.plan.split(SAMPLES), planned.plan.replicas)
-    )
-    extras = {"offloaded_bytes": ", offload", "deferred": ", deferred"}
-    extra = "".join(text for key, text in extras.items() if any(entry[key] for entry in document["ranks"]))
-    plans.append(f"units {held}, samples {cuts}{extra}")
-    batch = job.training.take(Position())[0]
+    batch, numbers, correction = job.training.take(Position())[0], count(1), correction_for(planned, job)
+    inside.plan = _describe(planned.plan)
 
     @worker.transport.muted() if muted else lambda work: work
     def update() -> float:
+        start = time.perf_counter()
         gradients = engine.compute_gradients(batch, 0, 1.0, lambda _: None)
         assert gradients is not None
         engine.step(next(numbers), LR, gradients.factor, 0)
+        spans = engine.spans()
+        busy, ends = worker.world.gather_numbers([busy_seconds(spans), spans[-1].stop if spans else 0.0])
+        seconds = time.perf_counter() - start
+        inside.shares.append([*(each / seconds for each in busy), 1 - max(ends) / seconds])
+        if correction and (plan := correction.better_plan(busy)):
+            engine.share_samples(plan)
+            inside.plan = _describe(plan)
         return gradients.loss / 2
 
     return update
+
+
+def _describe(plan: Plan) -> str:
+    stages = [stage for replica in plan.replicas for stage in replica.stages]
+    held = " + ".join(f"{len(stage.units)} on {'/'.join(map(str, stage.ranks))}" for stage in stages)
+    cuts = " + ".join(f"{n} by {each.micro_batch_size}" for n, each in zip(plan.split(SAMPLES), plan.replicas))
+    offloads, defers = (any(getattr(stage, name) for stage in stages) for name in ("residencies", "deferred"))
+    return f"units {held}, samples {cuts}{', offload' * offloads}{', deferred' * defers}"

@@ -1,7 +1,7 @@
 """What every contender trains, and on what."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +37,15 @@ CARD_SHAPES = {name: shape._replace(length=8 * shape.length) for name, shape in 
 
 Update = Callable[[], float]
 """Runs one, and returns this rank's part of its loss."""
+
+
+@dataclass
+class Inside:
+    """What mpipe tells of itself."""
+
+    plan: str = ""
+    shares: list[list[float]] = field(default_factory=list)
+    """Of each update: the part that each rank spent in passes, and the part after the last pass."""
 
 
 @dataclass(frozen=True)
