@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mpipe.files import write_atomically
+from mpipe.planner.costs import Costs
 from mpipe.planner.plan import Plan
 from mpipe.planner.plan_file import to_yaml
 from mpipe.planner.predict import predict
@@ -41,11 +42,14 @@ class Journal:
         if self._metrics:
             self._metrics.update(record)
 
-    def rebalanced(self, plan: Plan) -> None:
+    def rebalanced(self, plan: Plan, costs: Costs) -> None:
         """The plan in use now differs in its replicas' samples."""
-        costs = self._planned.costs
+        before, now = (each.samples_by_rank(costs.workload.samples) for each in (self._planned.plan, plan))
+        self._pace.scale_work({rank: now[rank] / before[rank] for rank in now})
         self._planned = Planned(plan, predict(plan, costs), costs)
-        self._world.once(lambda: write_atomically(self._folder / PLAN_FILE, to_yaml(self._planned.document)))
+        if self._metrics:
+            with suppress(OSError):  # Ending here would lose all that the run has learnt.
+                write_atomically(self._folder / PLAN_FILE, to_yaml(self._planned.document))
         shares = " + ".join(map(str, plan.split(costs.workload.samples)))
         self.note(f"At the speeds seen in training, the replicas now take {shares} of each update.")
 

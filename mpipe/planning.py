@@ -85,7 +85,9 @@ def choose_plan(job: Trainable, devices: Devices, once: Once) -> Planned:
     if settings.parallel.plan:
         path = Path(settings.parallel.plan).expanduser()
         given = once(lambda: plan_file.read_plan(path, job.architecture, count)[0])
-        if objection := _objection(given, job, devices.outline()):
+        if all(len(replica.stages) == bindings.stages for replica in given.replicas):
+            bindings = replace(bindings, stages=None)  # For a given V, `stages` may also count both ends.
+        if objection := _objection(given, job, bindings, devices.outline()):
             raise SharedError(f"The plan {path} {objection}")
         planned = _examine(_within(given, job.workload.samples), job, devices)
         if not planned.forecast.fits:
@@ -94,7 +96,7 @@ def choose_plan(job: Trainable, devices: Devices, once: Once) -> Planned:
             )
         return planned
     previous = once(lambda: _previous_plan(job, devices.labels)) if job.resume else None
-    if previous and not _objection(previous, job, devices.outline()):
+    if previous and not _objection(previous, job, bindings, devices.outline()):
         planned = _examine(_within(previous, job.workload.samples), job, devices)
         if planned.forecast.fits:
             return planned
@@ -146,11 +148,11 @@ def _previous_plan(job: Trainable, labels: Sequence[str]) -> Plan | None:
     return plan if previous_labels == list(labels) else None
 
 
-def _objection(plan: Plan, job: Trainable, outline: Profile) -> str | None:
+def _objection(plan: Plan, job: Trainable, bindings: Bindings, outline: Profile) -> str | None:
     """Why a stored plan cannot run this job on these devices, memory aside."""
     if isinstance(job.architecture, Stack) and any(each.micro_batch_size > 1 for each in plan.replicas):
         return "has a micro_batch_size above 1, and a batch of your own layers is always run by itself."
-    if not obeys(plan, Bindings.of(job.recipe.settings), job.architecture):
+    if not obeys(plan, bindings, job.architecture):
         return "disagrees with stages, tensor_parallel, replicas, recompute or offload. Set those to auto."
     for rank, device in enumerate(outline.devices):
         if any(plan.residency(rank)) and not device.host:

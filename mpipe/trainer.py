@@ -186,10 +186,9 @@ class Trainer:
             scale,
         )
         self._journal.update(record)
-        is_whole = len(batch.indices) == self._job.workload.samples
-        if self._correction and is_whole and (plan := self._correction.better_plan(busy)):
-            self._engine.share_samples(plan)
-            self._journal.rebalanced(plan)
+        if self._correction and (better := self._correction.better_plan(busy, len(batch.indices))):
+            self._engine.share_samples(better[0])
+            self._journal.rebalanced(*better)
         if number == 1 + self._resumed_at or number == _SETTLED_UPDATES + self._resumed_at:
             self._journal.write_report(self._spans)
         return True

@@ -14,14 +14,14 @@ from tests.support.profiles import steady_costs, steady_device
 from tests.support.workers import Case, run_cases
 
 
-def shares_over_time(slowness_by_update):
+def shares_over_time(slowness_by_update, samples=32):
     """The first replica's samples after each update, if the second device is so many times slower than measured."""
     costs = steady_costs([1, 1])
     plan = search(costs, Bindings(replicas=2))
     correction, shares = Correction(plan, costs), []
     for slowness in slowness_by_update:
-        first, second = plan.split(32)
-        plan = correction.better_plan([0.1 * first, 0.1 * second * slowness]) or plan
+        first, second = plan.split(samples)
+        plan, _ = correction.better_plan([0.1 * first, 0.1 * second * slowness], samples) or (plan, None)
         assert sum(replica.samples for replica in plan.replicas) == 32
         shares.append(plan.replicas[0].samples)
     return shares
@@ -34,6 +34,11 @@ def test_samples_follow_the_speeds_seen_in_training_and_then_stay():
 
 def test_warming_up_a_hiccup_and_a_small_difference_move_no_samples():
     assert shares_over_time([9, 1, 1, 9, 1.03, 1.05, 1.04, 1.05, 1.05]) == [16] * 9
+
+
+def test_batches_with_fewer_samples_tell_the_same():
+    assert shares_over_time([3] * 5, samples=5)[-1] == 24
+    assert shares_over_time([1] * 5, samples=5) == shares_over_time([3] * 5, samples=1) == [16] * 5
 
 
 def test_no_replica_is_left_without_samples():
@@ -68,6 +73,7 @@ def test_a_worker_that_turns_out_slow_loses_samples_and_the_result_is_the_same(r
     fast, slow = (replica["samples"] for replica in free.plan["replicas"])
     assert fast + slow == 16
     assert fast > 3 * slow
+    assert free.plan["ranks"][1]["busy"] > free.plan["ranks"][0]["busy"] / 3, "predicted from the corrected speeds"
     assert free.updates[-1]["busy_seconds"][1] < given.updates[-1]["busy_seconds"][1]
     assert free.losses == pytest.approx(given.losses, rel=1e-4)
     assert oracle.worst_error(free.gradients(4), given.gradients(4)) < 1e-4

@@ -1,5 +1,7 @@
 """The processes' resident sizes, as the system reports them, against the plan's figure for the host."""
 
+import sys
+
 import pytest
 
 from tests.support import oracle
@@ -42,3 +44,20 @@ def test_the_resident_size_is_as_predicted(runs):
 def test_resuming_and_saving_take_no_more_than_a_fresh_run_and_one_unit(runs):
     (_, fresh), (_, resumed) = runs
     assert max(resumed[2:]) <= max(fresh) + UNIT_BYTES
+
+
+def test_products_of_many_shapes_leave_little_behind(tmp_path):
+    script = """if True:
+        import torch
+        from mpipe.hardware import devices, host
+        from mpipe.model.products import expand
+
+        traits = devices.open_device(devices.local_devices("cpu")[0], 1, None).traits
+        sizes = []
+        for tokens in range(256, 556):
+            expand(torch.ones(tokens, 256), torch.ones(512, 256), None, torch.float32, traits.kernels("fp32"))
+            host.release_freed_memory()
+            sizes.append(host.resident_bytes())
+        print(sizes[-1] - sizes[100])
+    """
+    assert int(run([sys.executable, "-c", script], tmp_path).stdout) < 16 * 2**20

@@ -55,6 +55,15 @@ def test_a_plan_is_drawn_on_request(tmp_path):
     assert list(pictures(page)) == ["Units", "Memory", "One update"] and "Estimated from the catalogue" in page
 
 
+def test_a_device_that_was_given_more_samples_is_not_taken_for_slow():
+    watch, said = PaceWatch(["cuda:0", "cuda:1"]), []
+    for update in range(1, 40):
+        if update == 21:
+            watch.scale_work({0: 1.5, 1: 0.5})
+        said += watch.remarks(UpdateRecord(update, 1, 0, 0, 0, 100, 2, [], [], [1.5 if update > 20 else 1.0] * 2, None))
+    assert len(said) == 1 and "rank 1 (cuda:1) takes 3.0 times as long" in said[0]
+
+
 def test_a_device_that_slows_down_is_named_once_and_a_hiccup_is_not():
     watch, said = PaceWatch(["cuda:0", "cuda:1"]), []
     for update in range(1, 60):

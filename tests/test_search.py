@@ -124,10 +124,13 @@ def test_the_search_is_nearly_as_fast_as_the_best_v():
 def test_a_device_that_is_worth_only_a_few_blocks_gets_those_from_the_middle():
     costs = with_deferrals(steady_costs([1, 5]))
     tied = replace(costs.workload.architecture, tied=True)
-    costs = Costs(replace(costs.profile, links={(0, 1): Link(1e-4, 1e7)}), replace(costs.workload, architecture=tied))
+    large, small = costs.profile.devices
+    small = replace(small, costs={probe: cost for probe, cost in small.costs.items() if probe.sort in ("attn", "mlp")})
+    costs = Costs(Profile([large, small], {(0, 1): Link(1e-4, 1e7)}), replace(costs.workload, architecture=tied))
     alone = search(costs, Bindings(stages=1, replicas=1))
     (replica,) = search(costs, Bindings()).replicas
     assert [stage.ranks for stage in replica.stages] == [(0,), (1,), (0,)]
+    assert [obeys(Plan((replica,)), Bindings(stages), tied) for stages in (2, 3)] == [True, False]
     assert seconds(Plan((replica,)), costs) < 0.95 * seconds(alone, costs)
 
 

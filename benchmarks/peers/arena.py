@@ -95,13 +95,13 @@ class Arena:
             print(f"  {entry.name}, {entry.split}: {self.tokens / entry.fastest:,.0f}", file=sys.stderr, flush=True)
         return entry
 
-    def best_of(self, candidates: Iterable[Entry], count: int) -> Entry:
+    def best_of(self, candidates: Iterable[Entry], count: int, updates: int = 1) -> Entry:
         """The fastest of the first so many that fit. What does not fit costs a try, of which there are few more."""
         if count == 1 and not self.setting.budgets:
             return next(iter(candidates))
         tried: list[Entry] = []
         for entry in candidates:
-            tried.append(self.run(entry, 1))
+            tried.append(self.run(entry, updates))
             if sum(bool(each.seconds) for each in tried) == count or len(tried) == count + 4:
                 break
         return min(tried, key=lambda entry: entry.fastest)

@@ -32,17 +32,15 @@ class Lineup:
         """mpipe on each device, and `transformers` on the first."""
         arena, sizes = self._arena, [self._largest, self._largest // 2][: len(self._sizes)]
 
-        def ours(rank: int, size: int) -> Entry:
-            return self._ours_by_hand(f"mpipe, device {rank} alone", [self._names * (rank == n) for n in (0, 1)], size)
-
-        by_size = {size: ours(0, size) for size in sizes}
-        first = arena.best_of(by_size.values(), len(sizes))
-        second = ours(1, next(size for size in sizes if by_size[size] is first))
+        first, second = (
+            self._ours_by_hand(f"mpipe, device {rank} alone", [self._names * (rank == n) for n in (0, 1)], sizes[0])
+            for rank in (0, 1)
+        )
         if not self._is_equal:
-            self._speeds = [1 / arena.run(entry, 1).fastest for entry in (first, second)]
+            self._speeds = [1 / arena.run(entry, 3).typical for entry in (first, second)]
             return [first, second]
         theirs = (self._peer("`transformers`, device 0 alone", others.transformers_alone, size) for size in sizes)
-        return [first, second, arena.best_of(theirs, len(sizes))]
+        return [first, second, arena.best_of(theirs, len(sizes), updates=3)]
 
     def ours(self) -> list[Entry]:
         pipeline = ["stages=2", "tensor_parallel=1"]

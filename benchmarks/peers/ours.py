@@ -64,9 +64,9 @@ def mpipe(setting: Setting, worker: Worker, words: Sequence[str], inside: Inside
         busy, ends = worker.world.gather_numbers([busy_seconds(spans), spans[-1].stop if spans else 0.0])
         seconds = time.perf_counter() - start
         inside.shares.append([*(each / seconds for each in busy), 1 - max(ends) / seconds])
-        if correction and (plan := correction.better_plan(busy)):
-            engine.share_samples(plan)
-            inside.plan = _describe(plan)
+        if correction and (better := correction.better_plan(busy, SAMPLES)):
+            engine.share_samples(better[0])
+            inside.plan = _describe(better[0])
         return gradients.loss / 2
 
     return update

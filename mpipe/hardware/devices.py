@@ -45,6 +45,7 @@ def take_cores(spec: DeviceSpec, worker: int, workers: int) -> None:
     cores = host.share_of_cores(host.usable_cores(), worker, workers)
     if spec.kind == "cpu" and workers > 1:
         host.pin_process([cpu for core in cores for cpu in core])
+        host.stop_threads_interrupting()
     torch.set_num_threads(max(1, int(min(len(cores), host.core_quota() / workers))))
 
 
@@ -53,4 +54,7 @@ def open_device(spec: DeviceSpec, workers: int, host_memory: int | None) -> Devi
         # cuDNN's attention builds a plan for each new shape, which takes longer than the pass itself.
         torch.backends.cuda.enable_cudnn_sdp(False)
         return CudaDevice(spec)
+    # oneDNN keeps half a MiB for each shape of product, outside any budget, and batches may have a thousand shapes.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
     return CpuDevice(spec, None if host_memory is None else host_memory - workers * host.resident_bytes())

@@ -94,15 +94,19 @@ def share_of_cores(cores: Sequence[list[int]], worker: int, workers: int) -> Seq
 
 
 def pin_process(cpus: Sequence[int]) -> None:
-    """Its threads also stop interrupting each other.
-
-    If gloo's thread interrupts one that holds a link's lock, it spins until its turn on the core is over. That makes
-    exchanging gradients six times as slow.
-    """
     if hasattr(os, "sched_setaffinity"):
         for thread in psutil.Process().threads():
             os.sched_setaffinity(thread.id, cpus)
-            with suppress(OSError):  # Some sandboxes refuse.
+
+
+def stop_threads_interrupting() -> None:
+    """If gloo's thread interrupts one that holds a link's lock, it spins until its turn on the core is over.
+
+    That makes a pinned worker's exchange of gradients six times as slow. A policy that the user has chosen stays.
+    """
+    if hasattr(os, "sched_setscheduler") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # Some sandboxes refuse.
+            for thread in psutil.Process().threads():
                 os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
 
 

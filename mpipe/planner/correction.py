@@ -25,20 +25,22 @@ class Correction:
     """Ranks that feed it the same numbers get the same plans."""
 
     def __init__(self, plan: Plan, costs: Costs) -> None:
-        self._plan, self._costs, self._ranks = plan, costs, plan.ranks
-        self._expected = self._busy_seconds()
+        self._costs, self._ranks = costs, plan.ranks
+        self._adopt(plan)
         self._peaks = [rank.peak_bytes for rank in predict(plan, costs).ranks]
         self._weighed = [1.0] * len(self._ranks)
         self._recent = deque([self._weighed], maxlen=_UPDATES)  # The profile counts as one update.
         self._is_warm = False
 
-    def better_plan(self, busy: Sequence[float]) -> Plan | None:
-        """Takes the time that each rank computed for in a whole update. The next is taken to run what this returns."""
+    def better_plan(self, busy: Sequence[float], samples: int) -> tuple[Plan, Costs] | None:
+        """And the corrected costs, after an update in which the ranks were busy for so long. The next must run it."""
         was_warm, self._is_warm = self._is_warm, True
         measured = [busy[rank] for rank in self._ranks]
-        if not was_warm or max(measured) < LEAST_TELLING_SECONDS or not all([*measured, *self._expected]):
+        own = self._plan.samples_by_rank(samples)
+        expected = [own[rank] * each for rank, each in zip(self._ranks, self._seconds_a_sample)]
+        if not was_warm or max(measured) < LEAST_TELLING_SECONDS or not all([*measured, *expected]):
             return None
-        ratios = [took / expected for took, expected in zip(measured, self._expected)]
+        ratios = [took / usual for took, usual in zip(measured, expected)]
         # Only the differences between ranks tell, since batches differ too.
         self._recent.append([ratio / fmean(ratios) for ratio in ratios])
         slowness = [median(of_rank) for of_rank in zip(*self._recent)]
@@ -46,16 +48,15 @@ class Correction:
             return None
         self._weighed = slowness
         costs = _slowed(self._costs, dict(zip(self._ranks, slowness)))
-        plan, samples = self._rebalanced(costs), costs.workload.samples
-        if update_seconds(plan, samples, costs) > _WORTHWHILE_GAIN * update_seconds(self._plan, samples, costs):
+        plan, whole = self._rebalanced(costs), costs.workload.samples
+        if update_seconds(plan, whole, costs) > _WORTHWHILE_GAIN * update_seconds(self._plan, whole, costs):
             return None
-        self._plan = plan
-        self._expected = self._busy_seconds()
-        return plan
+        self._adopt(plan)
+        return plan, costs
 
-    def _busy_seconds(self) -> list[float]:
-        spans = predicted_spans(self._plan, self._costs)
-        return [busy_seconds(spans[rank]) for rank in self._ranks]
+    def _adopt(self, plan: Plan) -> None:
+        spans, own = predicted_spans(plan, self._costs), plan.samples_by_rank(self._costs.workload.samples)
+        self._plan, self._seconds_a_sample = plan, [busy_seconds(spans[rank]) / own[rank] for rank in self._ranks]
 
     def _rebalanced(self, costs: Costs) -> Plan:
         """By speed, but for a micro-batch each. Those go sample by sample to whichever would then finish first."""

@@ -11,7 +11,6 @@ from itertools import accumulate, pairwise, repeat
 
 from mpipe.model.layout import Share
 from mpipe.planner.costs import Costs, Site
-from mpipe.planner.cuts import whole_model_seconds
 from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage
 
 _BISECTIONS = 16
@@ -45,7 +44,7 @@ def _with_spare_device(plan: Plan, costs: Costs) -> Iterator[Replica]:
     spare = [(Shard(rank, whole),) for rank in range(len(costs.profile.devices)) if rank not in plan.ranks]
     if spare:
         *others, last = (stage.shards for stage in replica.stages)
-        fastest = min(spare, key=lambda site: whole_model_seconds(site, costs, 1))
+        fastest = min(spare, key=lambda site: sum(_seconds(site, list(costs.sorts)[1:-1], 1, costs)))
         yield from _around(replica, last, [*others, fastest], costs)
 
 
@@ -69,6 +68,10 @@ def _with_embedding_last(replica: Replica) -> Replica:
     return replace(replica, stages=(front, rest, *middle, last))
 
 
+def _seconds(site: Site, units: Sequence[str], size: int, costs: Costs) -> list[float]:
+    return [sum(costs.unit_seconds(site, costs.sorts[unit], size)) for unit in units]
+
+
 def _balanced(
     replica: Replica, ends: Site, inner: Sequence[Site], front_share: float, costs: Costs
 ) -> tuple[Stage, ...] | None:
@@ -76,11 +79,10 @@ def _balanced(
     units = tuple(unit for stage in replica.stages for unit in stage.units)
     recompute = frozenset().union(*(stage.recompute for stage in replica.stages))
 
-    def running_seconds(site: Site) -> list[float]:
-        each = (sum(costs.unit_seconds(site, costs.sorts[unit], replica.micro_batch_size)) for unit in units)
-        return [0.0, *accumulate(each)]
-
-    own, others = running_seconds(ends), list(map(running_seconds, inner))
+    size = replica.micro_batch_size
+    own = [0.0, *accumulate(_seconds(ends, units, size, costs))]
+    # The inner stages never get `embed` or `head`, which may be too large for them.
+    others = [[0.0, 0.0, *accumulate([*_seconds(site, units[1:-1], size, costs), 0.0])] for site in inner]
     if any(math.isinf(seconds[-1]) for seconds in (own, *others)):
         return None
 

@@ -113,6 +113,10 @@ class Plan:
         """How many of an update's samples each replica takes."""
         return apportion(samples, [replica.samples for replica in self.replicas])
 
+    def samples_by_rank(self, samples: int) -> dict[int, int]:
+        shares = zip(self.replicas, self.split(samples))
+        return {rank: share for replica, share in shares for stage in replica.stages for rank in stage.ranks}
+
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
     """Whole numbers that add up to `total`, as near to the proportions of `weights` as can be."""

@@ -162,7 +162,7 @@ def obeys(plan: Plan, bindings: Bindings, architecture: Model) -> bool:
     }
     return (
         bindings.replicas in (None, len(plan.replicas))
-        and all(bindings.stages in (None, replica.depth, len(replica.stages)) for replica in plan.replicas)
+        and all(bindings.stages in (None, replica.depth) for replica in plan.replicas)
         and all(bindings.tensor_parallel in (None, len(stage.shards)) for stage in stages)
         and {"auto": True, "none": not any(recomputed), "all": all(recomputed)}[bindings.recompute]
         and offloads[bindings.offload]

@@ -1,7 +1,7 @@
 """Notices a device that has slowed down since the run began, as a hot or shared card does."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
 from mpipe.planner.correction import LEAST_TELLING_SECONDS
@@ -15,9 +15,14 @@ class PaceWatch:
         self._labels, self._slow = labels, set[int]()
         self._recent: deque[list[float]] = deque(maxlen=_UPDATES)
         self._usual: list[float] = []
+        self._work = [1.0] * len(labels)
+
+    def scale_work(self, factors: Mapping[int, float]) -> None:
+        """By rank, when samples have moved."""
+        self._work = [work * factors.get(rank, 1.0) for rank, work in enumerate(self._work)]
 
     def remarks(self, record: UpdateRecord) -> Iterator[str]:
-        self._recent.append([seconds / record.tokens for seconds in record.busy_seconds])
+        self._recent.append([seconds / work / record.tokens for seconds, work in zip(record.busy_seconds, self._work)])
         if len(self._recent) < _UPDATES:
             return
         current = [median(of_rank) for of_rank in zip(*self._recent)]
