@@ -10,6 +10,7 @@ from mpipe.model.architecture import named_architecture
 from mpipe.model.layout import Share, model_tensors, unit_names
 from mpipe.planner import plan_file
 from mpipe.planner.costs import Costs
+from mpipe.planner.folds import folds
 from mpipe.planner.layouts import shares
 from mpipe.planner.ownership import pieces
 from mpipe.planner.pipeline import Bindings
@@ -134,24 +135,25 @@ def test_a_device_that_is_worth_only_a_few_blocks_gets_those_from_the_middle():
     assert seconds(Plan((replica,)), costs) < 0.95 * seconds(alone, costs)
 
 
-def test_any_v_found_fits_and_survives_its_file(tmp_path):
-    kinds = set()
-    for seed in range(40):
+def test_every_v_that_is_tried_survives_its_file(tmp_path):
+    kinds, path = set(), tmp_path / "plan.yaml"
+    for seed in range(16):
         draw = random.Random(seed)
-        devices, frozen = draw.choice([2, 2, 3, 4]), draw.choice([None, None, 2])
-        made = random_costs(seed, devices, 6, 16, partners=2, room=(1.0, 5.0), host=(5, 5), train_layers=frozen)
-        costs, architecture = with_deferrals(made), made.workload.architecture
-        bindings = Bindings(**draw.choice([{}, {"stages": devices}, {"tensor_parallel": 2}, {"offload": "optimizer"}]))
-        plan = search(costs, bindings, effort=1e5)
-        forecast = predict(plan, costs)
-        assert forecast.fits
-        assert obeys(plan, bindings, architecture)
-        (tmp_path / "plan.yaml").write_text(plan_file.to_yaml(plan_file.to_document(plan, forecast, costs)))
-        read, _ = plan_file.read_plan(tmp_path / "plan.yaml", architecture, devices)
-        assert [each.stages for each in read.replicas] == [each.stages for each in plan.replicas]
-        stages = [each.stages for each in plan.replicas if each.depth < len(each.stages)]
-        kinds |= {(len(own) > 3, any(stage.residencies for stage in own)) for own in stages}
-    assert len(kinds) > 2, "too easy"
+        devices, frozen = draw.choice([2, 3, 4]), draw.choice([None, None, 2])
+        plain = random_costs(seed, devices, 6, 16, partners=2, room=(1.0, 5.0), host=(5, 5), train_layers=frozen)
+        costs, architecture = with_deferrals(plain), plain.workload.architecture
+        bound = [{}, {"stages": devices}, {"tensor_parallel": 2}, {"stages": 2, "offload": "optimizer"}][seed % 4]
+        found = search(costs, Bindings(**bound), effort=5e4)
+        assert predict(found, costs).fits
+        assert obeys(found, Bindings(**bound), architecture)
+        for plan in (found, *folds(search(plain, Bindings(**bound), effort=5e4), costs)):
+            path.write_text(plan_file.to_yaml(plan_file.to_document(plan, predict(plan, costs), costs)))
+            read, _ = plan_file.read_plan(path, architecture, devices)
+            assert [each.stages for each in read.replicas] == [each.stages for each in plan.replicas]
+            for stages in (each.stages for each in plan.replicas if each.depth < len(each.stages)):
+                features = len(stages) > 3, stages[0].residencies, any(len(stage.shards) > 1 for stage in stages)
+                kinds |= {name for name, has in zip(("deep", "offloaded", "partners"), features) if has}
+    assert kinds == {"deep", "offloaded", "partners"}, "too easy"
 
 
 def every_offload(plan):
