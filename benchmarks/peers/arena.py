@@ -71,9 +71,10 @@ class Arena:
                 update = entry.build()
                 device.take_peak_bytes()
                 losses = [self._time(update)[2]]
-                if weigh:  # Adam's state is there from the second update.
+                if weigh:  # A peer has Adam's state only from its second update.
                     losses.append(self._time(update)[2])
             for _ in range(updates):
+                losses.append(self._record(entry, update))
                 if weigh or budgets:
                     entry.peaks = list(
                         map(max, entry.peaks or (0, 0), world.gather_numbers([device.take_peak_bytes()])[0])
@@ -81,7 +82,6 @@ class Arena:
                 if budgets and any(peak > budget for peak, budget in zip(entry.peaks, budgets)):
                     entry.seconds.clear()
                     break
-                losses.append(self._record(entry, update))
             if weigh and device.card is None:
                 loss, entry.breakdown = break_down(update)
                 losses.append(sum(world.gather_numbers([loss])[0]))
