@@ -44,7 +44,7 @@ DEFERRING = {
 }
 # By name: the units at each end of a V, the options of their rank and of the replica, and settings.
 FOLDED = {
-    "folded": (5, 4, {"deferred": 2}, {"overlap": True}, ["update_freq=4", "stages=3"]),
+    "folded": (5, 4, {"deferred": 2}, {"overlap": True}, ["update_freq=4"]),
     "folded_at_the_embedding": (1, 8, {"deferred": 1}, {"micro_batch_size": 2}, ["precision=bf16", "stages=2"]),
     "folded_frozen": (7, 2, {"recompute": U[5:7]}, {"overlap": True}, ["train_layers=2", "update_freq=2"]),
     "folded_in_groups": (4, 5, {"stream": U[1:4]}, {"group_size": 2}, ["update_freq=3"]),

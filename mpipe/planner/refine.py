@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 
 from mpipe.model.layout import RECOMPUTABLE
+from mpipe.planner.correction import LEAST_TELLING_SECONDS
 from mpipe.planner.costs import Costs
 from mpipe.planner.folds import folds
 from mpipe.planner.plan import Plan, Replica
@@ -45,6 +46,9 @@ def fold(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort: f
     """Climbs again from pipelines that end where they begin, and keeps `plan` unless one is clearly faster."""
     if costs.stack or not _can_defer(costs):
         return plan
+    seconds = partial(update_seconds, samples=costs.workload.samples, costs=costs)
+    if seconds(plan) < LEAST_TELLING_SECONDS:
+        return plan
     starts = dict.fromkeys(
         Plan(
             tuple(
@@ -54,7 +58,6 @@ def fold(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort: f
         for start in folds(plan, costs)
         for overlap, height in ((True, 2), (False, 2), (False, 0))
     )
-    seconds = partial(update_seconds, samples=costs.workload.samples, costs=costs)
     fitting = (start for start in sorted(starts, key=seconds) if is_allowed(start) and predict(start, costs).fits)
     best, to_beat = plan, _WORTH_FOLDING * seconds(plan)
     for start in islice(fitting, _FOLDED_CLIMBS):

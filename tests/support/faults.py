@@ -22,6 +22,7 @@ from mpipe.hardware.meter import on_host
 from mpipe.journal import Journal
 from mpipe.measure import live
 from mpipe.model import functions, loss, units
+from mpipe.planner import search
 from mpipe.runtime import executor, link_check, stage
 from mpipe.runtime.engine import Engine
 from mpipe.runtime.sharing import Sharing
@@ -169,6 +170,7 @@ def no_pinning(rank, stop):
     return _wrapped(True, *((kind, "_pin", refuse) for kind in (CpuDevice, CudaDevice)))
 
 
+@contextmanager
 def squatter(rank, stop, bad_rank, size):
     """After the devices were measured, something else has taken so many bytes."""
 
@@ -177,7 +179,12 @@ def squatter(rank, stop, bad_rank, size):
         engine.taken = torch.empty(size, dtype=torch.uint8, device=device)
         real(engine)
 
-    return _wrapped(rank == bad_rank, (Engine, "rehearse", crowded))
+    # A V might leave this rank so empty that it would not notice.
+    with (
+        mock.patch.object(search, "fold", lambda plan, *_: plan),
+        _wrapped(rank == bad_rank, (Engine, "rehearse", crowded)),
+    ):
+        yield
 
 
 def crossed_schedule(rank, stop):
