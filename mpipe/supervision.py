@@ -79,6 +79,8 @@ def _work(
         watchdog.close(str(error))
         return 2
     except Interrupted:
+        if watchdog.sees_a_death():  # Then the signal is only the launcher's answer to it.
+            watchdog.await_verdict()
         watchdog.close(f"Rank {seat.rank} ({spec.label}) was stopped by a signal.")
         raise
     except Exception as error:

@@ -84,7 +84,8 @@ def test_a_long_pass_a_long_save_and_a_suspension_are_not_stalls(tmp_path, job):
 
 
 def test_torchrun_recovers_from_a_kill_at_each_phase_of_a_save(tmp_path, job):
-    command = faulty_workers(("killed_in_save", 0, ["write_slices", "finish", "prune"]), options=["--max-restarts=3"])
+    kills = ("killed_in_save", 0, ["write_slices", "finish", "prune"])
+    command = faulty_workers(kills, ("slow_to_leave",), options=["--max-restarts=3"])
     with launched([*command, *job[0], "save_interval_updates=1", "keep_interval_updates=1"], tmp_path) as started:
         assert started.finish() == 0, started.output
     assert re.findall(r"Resuming from .*(\d)\.", started.output) == ["1", "3", "5"]

@@ -91,6 +91,14 @@ class Watchdog:
                 self._closed.set()
                 self._exchange(has_left=True, cause=cause)
 
+    def sees_a_death(self) -> bool:
+        """Whether a rank on this machine has ended without a word."""
+        with self._lock, suppress(OSError, dist.DistError):
+            if not self._closed.is_set():
+                self._exchange()
+                return any(not (seen.note.has_left or _is_alive(seen.note.pid)) for seen in self._here().values())
+        return False
+
     def await_verdict(self) -> None:
         """For a main thread whose peer has gone. It returns only if no cause comes to light."""
         self._silence = _TICKS_OF_GRACE * self._tick_seconds
@@ -117,7 +125,7 @@ class Watchdog:
         )
         self._beats = self._pulse.beats
         self._exchange()
-        here = {rank: seen for rank, seen in self._seen.items() if seen.note.machine == self._seat.machine}
+        here = self._here()
         for seen in here.values():
             seen.is_dead = not _is_alive(seen.note.pid)
         silent = [seen.note.pid for seen in here.values() if seen.silent_seconds >= self._silence / 2]
@@ -134,6 +142,9 @@ class Watchdog:
             # After a death here, the launcher is left to add the signal that caused it.
             status = PEER_LOST_STATUS if any(seen.is_dead and not seen.note.has_left for seen in here.values()) else 1
             exit_with(status, verdict, then=lambda: self._end_others(verdict, here))
+
+    def _here(self) -> dict[int, Sighting]:
+        return {rank: seen for rank, seen in self._seen.items() if seen.note.machine == self._seat.machine}
 
     def _end_others(self, verdict: str, here: Mapping[int, Sighting]) -> None:
         self.close(verdict)

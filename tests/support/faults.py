@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import signal
+import sys
 import time
 from collections import deque
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -240,6 +241,16 @@ def killed_in_save(rank, stop, bad_rank, phases):
     return _wrapped(
         rank == bad_rank, (run_folder if phases[attempt] == "write_slices" else Shelf, phases[attempt], fatal)
     )
+
+
+def slow_to_leave(rank, stop):
+    """Tidying up after an error takes so long that a launcher's signal arrives meanwhile."""
+
+    def slowly(real, folder):
+        time.sleep(2 * bool(sys.exception()))
+        real(folder)
+
+    return _wrapped(True, (run_folder.RunFolder, "release", slowly))
 
 
 def skewed_clock(rank, stop, fast_rank):
