@@ -14,7 +14,7 @@ from mpipe.model.stack import Stack
 from mpipe.planner.costs import Costs
 from mpipe.planner.layouts import most_partners
 from mpipe.planner.pipeline import Bindings
-from mpipe.planner.profile import Probe, Profile, UnitCost, Workload, step_scratch_bytes
+from mpipe.planner.profile import Probe, Profile, UnitCost, Workload
 from mpipe.planner.search import check_bindings, search
 from mpipe.planner.sorts import Sort, count_sorts, example_of
 from mpipe.sizes import MIB
@@ -66,7 +66,6 @@ class WhatIf:
                 device,
                 precision=precision,
                 budget_bytes=int(device.budget_bytes * margin) + extra_bytes,
-                step_scratch_bytes=step_scratch_bytes(workload, precision, traits.chunk_elements),
                 fixed_bytes=0 if traits.is_cpu else _CARD_WORKSPACE_BYTES,
                 process_bytes=int(device.process_bytes * (1.0 if outline.estimated else _PROCESS_SHARE)),
             )

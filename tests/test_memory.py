@@ -8,6 +8,9 @@ from tests.support.plans import rank, stages_of, units, write_plan
 from tests.support.workers import Case, run_cases
 
 U = units(6)
+NARROW = ["precision=bf16", "memory_efficient=true"]
+# With so few tokens, the peak falls in the optimizer's step.
+BRIEF_ADAFACTOR = ["optimizer=adafactor", "batch_size=1", "tokens_per_sample=2"]
 VARIANTS = {
     "dropout": ["dropout=0.1", "attention_dropout=0.1", "stages=2"],
     "bf16": ["precision=bf16", "stages=2"],
@@ -23,14 +26,7 @@ VARIANTS = {
     "streamed_partners": ["offload=all", "tensor_parallel=2"],
     "offloading_replicas": ["offload=optimizer", "replicas=2"],
     "nag": ["optimizer=nag", "stages=2"],
-    "adafactor": [
-        "optimizer=adafactor",
-        "stages=2",
-        "batch_size=1",
-        "tokens_per_sample=2",
-        "precision=bf16",
-        "memory_efficient=true",
-    ],
+    "adafactor": [*BRIEF_ADAFACTOR, *NARROW, "stages=2"],
     "train_layers": ["train_layers=2", "stages=2"],
     "lora": ["lora_rank=4", "precision=bf16", "stages=2"],
     "lora_partners_streamed": ["lora_rank=4", "train_layers=3", "tensor_parallel=2", "offload=all"],
@@ -47,6 +43,8 @@ FOLDED = {
     "folded": (5, 4, {"deferred": 2}, {"overlap": True}, ["update_freq=4"]),
     "folded_at_the_embedding": (1, 8, {"deferred": 1}, {"micro_batch_size": 2}, ["precision=bf16", "stages=2"]),
     "folded_frozen": (7, 2, {"recompute": U[5:7]}, {"overlap": True}, ["train_layers=2", "update_freq=2"]),
+    "adafactor_on_small_matrices": (1, 12, {}, {}, [*BRIEF_ADAFACTOR, *NARROW]),
+    "adafactor_in_fp32": (2, 11, {}, {}, [*BRIEF_ADAFACTOR, "precision=fp32"]),
     "folded_in_groups": (4, 5, {"stream": U[1:4]}, {"group_size": 2}, ["update_freq=3"]),
 }
 

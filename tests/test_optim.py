@@ -7,8 +7,10 @@ import torch
 from mpipe.config.keys import find_key
 from mpipe.config.recipe import load_recipe
 from mpipe.config.settings import Optimizer
+from mpipe.hardware.meter import MemoryMeter
 from mpipe.model.architecture import Architecture
 from mpipe.model.layout import TensorSpec, model_tensors
+from mpipe.optim.footprint import scratch_bytes
 from mpipe.optim.loss_scale import LossScale
 from mpipe.optim.rounding import draw_noise, round_stochastically_
 from mpipe.optim.schedules import learning_rate
@@ -142,3 +144,20 @@ def test_steps_too_small_for_16_bits_add_up(dtype, has_master, name):
 
 def test_the_norm_of_a_long_gradient_is_exact():
     assert squared_norm([torch.full((2**24,), 0.01)], chunk=2**18) ** 0.5 == pytest.approx(0.01 * 2**12, rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("chunk", [1000, 2**14, 2**18])
+@pytest.mark.parametrize(
+    "given", [{}, {"_name": "adafactor"}, {"_name": "adafactor", "beta1": 0.9, "scale_parameter": True}], ids=str
+)
+def test_an_update_borrows_what_the_planner_counts(given, chunk, dtype):
+    options, shapes = Optimizer(**given), [(5000,), (1, 5000), (30, 20, 3, 3)]
+    specs = [*model_tensors(Architecture(1, 64, 256, 4, 500)).values(), *(TensorSpec("", "", each) for each in shapes)]
+    for spec in specs:
+        slot = slot_for(torch.ones(spec.shape, dtype=dtype), options, dtype, spec)
+        with MemoryMeter() as meter:
+            update([slot, slot], options, Step(1, 0.1, 1.0, seed=0), chunk)  # The first leaves its noise behind.
+        counted = scratch_bytes(options, spec, dtype != torch.float32, chunk)
+        # The planner has a fixed allowance for scalars.
+        assert meter.peak - 64 <= counted <= 1.03 * meter.peak + 64, spec

@@ -25,7 +25,6 @@ from mpipe.planner.profile import (
     Profile,
     UnitCost,
     Workload,
-    step_scratch_bytes,
 )
 from mpipe.planner.sorts import count_sorts
 from mpipe.sizes import GIB, MIB
@@ -98,6 +97,7 @@ class Catalogue:
                 card.name,
                 precision,
                 budget,
+                chunk_elements=traits_of(card).chunk_elements,
                 fixed_bytes=_WORKSPACE_BYTES,
                 alignment=traits_of(card).alignment,
                 machine=rank // CARDS_A_MACHINE,
@@ -143,7 +143,6 @@ class Catalogue:
                 deferrals=self._deferrals(workload, card, device.precision),
                 step_seconds_per_parameter=_step_bytes(workload, device.precision)
                 / (1e9 * card.bandwidth * _BANDWIDTH_EFFICIENCY),
-                step_scratch_bytes=step_scratch_bytes(workload, device.precision, traits_of(card).chunk_elements),
                 host=host_costs(workload, device.precision, card),
             )
             for device, card in zip(outline.devices, self._cards)

@@ -46,6 +46,7 @@ class LiveDevices:
             device.name,
             self.precisions[rank],
             self.budgets[rank],
+            chunk_elements=device.traits.chunk_elements,
             alignment=device.traits.alignment,
             machine=self._world.seat.machine,
             is_cpu=device.card is None,

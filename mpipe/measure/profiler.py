@@ -17,7 +17,7 @@ from mpipe.measure.bench import Reading, StepBench, UnitBench, copy_rate, miniat
 from mpipe.measure.probes import deferrable, micro_batch_sizes, widths
 from mpipe.model.layout import count_parameters, unit_names
 from mpipe.planner.plan import Place
-from mpipe.planner.profile import Deferral, DeviceProfile, HostCosts, Probe, UnitCost, Workload, step_scratch_bytes
+from mpipe.planner.profile import Deferral, DeviceProfile, HostCosts, Probe, UnitCost, Workload
 from mpipe.planner.sorts import Sort, count_sorts, kind_of_sort
 
 # A device that needs this long for one unit on so many tokens is saturated, and a larger micro-batch gains nothing.
@@ -133,13 +133,11 @@ class Profiler:
             self._deferrals |= {probe: Deferral(median(shares), *own) for probe, own in sizes.items()}
 
     def fill_in(self, outline: DeviceProfile) -> DeviceProfile:
-        device, workload = self._device, self._workload
         return replace(
             outline,
             costs=dict(self._costs),
             step_seconds_per_parameter=self._step_seconds,
-            step_scratch_bytes=step_scratch_bytes(workload, self._precision, device.traits.chunk_elements),
-            fixed_bytes=device.allocated_bytes(),
+            fixed_bytes=self._device.allocated_bytes(),
             host=self._host_costs,
             jitter=self._jitter,
             deferrals=dict(self._deferrals),

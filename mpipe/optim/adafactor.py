@@ -54,8 +54,10 @@ class Adafactor:
         for part in self._parts(matrix):
             squares = self._gradient(part).square_().add_(self._options.adafactor_eps[0])
             part["row_sq"].lerp_(squares.mean(2, keepdim=True), self._freshness)
-            totals += squares.sum((0, 1))
-        column_sq.lerp_(totals / matrix["row_sq"].numel(), self._freshness)
+            # On a card, `sum` down the columns takes a buffer of up to twice what it sums.
+            totals.addmv_(squares.flatten(0, 1).T, squares.new_ones(part["row_sq"].numel()))
+            del squares
+        column_sq.lerp_(totals.div_(matrix["row_sq"].numel()), self._freshness)
 
     def _rate(self, matrix: dict[str, Tensor]) -> Tensor | float:
         options, update, lr = self._options, self._step.update, self._step.lr

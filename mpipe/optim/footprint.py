@@ -1,4 +1,4 @@
-"""What each optimizer keeps for a parameter, as plain data that the planner can use."""
+"""What each optimizer keeps for a parameter and borrows to update it, as plain data that the planner can use."""
 
 from mpipe.config.settings import Optimizer
 from mpipe.model.layout import TensorSpec
@@ -24,3 +24,21 @@ def state_shapes(options: Optimizer, spec: TensorSpec, rows: int) -> dict[str, t
     if options.name == "adafactor":
         shapes["row_sq"], shapes["column_sq"] = (rows,), (len(spec.matrices) or 1, *spec.shape[1:])
     return shapes
+
+
+def scratch_bytes(options: Optimizer, spec: TensorSpec, is_narrow: bool, chunk: int, alignment: int = 1) -> int:
+    """The temporaries of its update. `is_narrow`: it has no fp32 copy, so it is widened and rounded with noise."""
+    noise = chunk * is_narrow
+    if options.name != "adafactor":
+        return 4 * (2 * chunk * is_narrow + noise)
+    heights = [len(matrix.rows) for matrix in spec.matrices] or [1]
+    heads = spec.shape[0] // sum(heights)
+
+    def of_matrix(height: int) -> int:
+        at_once = min(max(chunk // (height * spec.row_size), 1), heads)
+        rows, part = at_once * height, at_once * height * spec.row_size
+        beside = part if is_narrow and options.beta1 is None else rows
+        sums = -(-heads // at_once) * (4 + max(alignment, 4))
+        return 4 * (part + beside + spec.row_size + noise) + sums
+
+    return max(map(of_matrix, heights))

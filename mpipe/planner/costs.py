@@ -7,10 +7,12 @@ from functools import cache, lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
+from mpipe.config.settings import Precision
 from mpipe.model.layout import TOKEN_TABLE, runs_backward, unit_tensors
 from mpipe.model.stack import Stack
+from mpipe.optim.footprint import scratch_bytes
 from mpipe.planner.plan import Shard
-from mpipe.planner.profile import ITEM_BYTES, Deferral, Link, Probe, Profile, UnitCost, Workload, step_scratch_bytes
+from mpipe.planner.profile import ITEM_BYTES, Deferral, Link, Probe, Profile, UnitCost, Workload
 from mpipe.planner.sorts import Sort, example_of, kind_of_sort, sorts_of, width_of
 
 Site = tuple[Shard, ...]
@@ -56,6 +58,7 @@ class Costs:
         self.fetch_seconds = cache(self._fetch_seconds)
         self.host_room = cache(self._host_room)
         self.count = lru_cache(maxsize=4096)(self._count)
+        self.scratch_bytes = cache(self._scratch_bytes)
         self.host_scratch_bytes = cache(self._host_scratch_bytes)
         architecture = workload.architecture
         self.sorts = sorts_of(architecture)
@@ -176,11 +179,20 @@ class Costs:
         device = self.profile.devices[rank]
         return device.fixed_bytes + _BOOKKEEPING_TENSORS * max(device.alignment, _BOOKKEEPING_BYTES)
 
-    def step_bytes(self, rank: int, shares_parameters: bool, updates_on_device: bool = True) -> int:
-        """Scratch space after the last backward pass, when no activations are left."""
-        bucket = 4 * self.workload.bucket_elements if shares_parameters else 0
-        scratch = self.profile.devices[rank].step_scratch_bytes
-        return max(scratch if updates_on_device else scratch // 12, bucket)  # The norm still widens a little.
+    def step_bytes(self, rank: int, updated: Iterable[Sort], shares_parameters: bool) -> int:
+        """Scratch space after the last backward pass, when no activations are left. `updated`: on the device."""
+        device, workload = self.profile.devices[rank], self.workload
+        chunk = workload.chunk_elements(device.chunk_elements)
+        norm = chunk * (workload.gradient_precision(device.precision) != "fp32")  # It widens a quarter of a chunk.
+        updates = (self.scratch_bytes(sort, device.precision, chunk, device.alignment) for sort in updated)
+        return max(norm, 4 * workload.bucket_elements * shares_parameters, *updates)
+
+    def _scratch_bytes(self, sort: Sort, precision: Precision, chunk: int, alignment: int) -> int:
+        workload = self.workload
+        model, unit = (self.stack, sort) if self.stack else example_of(workload.decoder, sort)
+        owned = (spec for spec in unit_tensors(model, unit) if spec.trained and spec.name.startswith(f"{unit}."))
+        is_narrow = workload.master_precision(precision) != "fp32"
+        return max((scratch_bytes(workload.optimizer, spec, is_narrow, chunk, alignment) for spec in owned), default=0)
 
     def staging_bytes(self, rank: int) -> int:
         """The two buffers through which offloaded parameters are updated."""
@@ -192,9 +204,8 @@ class Costs:
         return 2 * each * self.workload.staging_elements
 
     def _host_scratch_bytes(self, rank: int) -> int:
-        return step_scratch_bytes(
-            self.workload, self.profile.devices[rank].precision, self.workload.host_chunk_elements
-        )
+        precision, chunk = self.profile.devices[rank].precision, self.workload.host_chunk_elements
+        return max(self.scratch_bytes(sort, precision, chunk, 1) for sort in set(self.sorts.values()))
 
     def _host_room(self, machine: int) -> int:
         """What is left for offloading. Each worker needs its process, and a tensor's room for loading."""

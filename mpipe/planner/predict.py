@@ -64,7 +64,6 @@ class _Footprint(NamedTuple):
     offloaded_bytes: int
     held_parameters: int
     step_seconds: float
-    updates_on_device: bool
 
 
 def predict(plan: Plan, costs: Costs) -> Forecast:
@@ -72,7 +71,7 @@ def predict(plan: Plan, costs: Costs) -> Forecast:
     seconds, footprints = update_seconds(plan, workload.samples, costs), _footprints(plan, costs)
     fullest: dict[int, Moment] = {}
     busy = {rank: footprint.step_seconds for rank, footprint in footprints.items()}
-    sharing = _ranks_that_share(plan, costs)
+    sharing, updated = _ranks_that_share(plan, costs), _updated_on_devices(plan, costs)
     for replica, samples in zip(plan.replicas, plan.split(workload.samples)):
         for stage in replica.stages:
             for shard in stage.shards:
@@ -87,7 +86,7 @@ def predict(plan: Plan, costs: Costs) -> Forecast:
     for rank, device in enumerate(devices):
         memory, own = Memory(), footprints[rank].offloaded_bytes if rank in footprints else 0
         if rank in footprints:
-            step = costs.step_bytes(rank, rank in sharing, footprints[rank].updates_on_device)
+            step = costs.step_bytes(rank, updated[rank], rank in sharing)
             total, transient = fullest[rank] if fullest[rank].total >= step else (step, step)
             memory = Memory(*footprints[rank].on_device, total - transient, transient + costs.fixed_bytes(rank))
         ranks.append(RankForecast(memory, device.budget_bytes, busy.get(rank, 0.0) / seconds, own))
@@ -213,7 +212,17 @@ def _footprint(rank: int, *counted: list[tuple[State, int]], costs: Costs) -> _F
     if device.host and staged + at_home:
         on_host += costs.host_scratch_bytes(rank) + (staged > 0) * costs.staging_bytes(rank)
         seconds += staged * device.host.offloaded_step_seconds + at_home * device.host.streamed_step_seconds
-    return _Footprint((weights, gradients, optimizer), on_host, whole.held_parameters, seconds, resident > 0)
+    return _Footprint((weights, gradients, optimizer), on_host, whole.held_parameters, seconds)
+
+
+def _updated_on_devices(plan: Plan, costs: Costs) -> dict[int, set[Sort]]:
+    """By rank."""
+    sorts: dict[int, set[Sort]] = defaultdict(set)
+    for replica, stage, shard in plan.placements():
+        if replica.state_share:
+            offloaded, streamed = map(costs.count, stage.residency(shard))
+            sorts[shard.rank].update(costs.count(stage.units) - offloaded - streamed)
+    return sorts
 
 
 def _tied_apart(replica: Replica, costs: Costs) -> bool:

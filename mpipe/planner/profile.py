@@ -117,16 +117,6 @@ class Workload:
         return self.largest_tensor if self.keeps_matrices_whole else self.bucket_elements
 
 
-def step_scratch_bytes(workload: Workload, precision: Precision, preferred_chunk: int) -> int:
-    """Without master weights: a chunk each of weights, gradients and noise. Adafactor takes whole heads."""
-    chunk, is_narrow = workload.chunk_elements(preferred_chunk), workload.master_precision(precision) != "fp32"
-    if workload.keeps_matrices_whole:
-        specs = [spec for spec in model_tensors(workload.architecture).values() if spec.trained]
-        part = max(chunk, *(max([len(m.rows) for m in spec.matrices] + [1]) * spec.row_size for spec in specs))
-        return (13 if is_narrow else 9) * part
-    return 12 * chunk * is_narrow
-
-
 class UnitCost(NamedTuple):
     """One micro-batch through one unit. Bytes leave out the unit's own weights and gradients."""
 
@@ -180,7 +170,8 @@ class DeviceProfile:
     costs: Mapping[Probe, UnitCost] = field(default_factory=dict)
     """A probe that did not fit is absent."""
     step_seconds_per_parameter: float = 0.0
-    step_scratch_bytes: int = 0
+    chunk_elements: int = 0
+    """How many its optimizer would best take at a time."""
     fixed_bytes: int = 0
     """Allocated whatever the plan, such as cuBLAS's workspaces."""
     alignment: int = 1

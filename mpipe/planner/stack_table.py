@@ -87,7 +87,8 @@ class StackTable:
         copies, host = pace.in_flight * pace.group_size, device.host
         in_transit = [costs.layer_buffer_bytes(units[0], last, pace.in_flight, pace.group_size) for last in units]
         activations = copies * held.cumsum() + np.maximum.accumulate(transient) + in_transit
-        need = (weights + gradients + optimizer).cumsum() + activations + costs.step_bytes(rank, True)
+        scratch = np.maximum.accumulate([costs.step_bytes(rank, [unit], True) for unit in units])
+        need = (weights + gradients + optimizer).cumsum() + activations + scratch
         need += costs.fixed_bytes(rank) - device.budget_bytes
 
         # Arrays are by [remedy, unit].

@@ -186,7 +186,8 @@ class StageTable:
         )
 
         shares = costs.shares_tied_matrix & (has_embed != has_head) | (len(site) > 1 or self._state_share < 1)
-        step = np.where(shares, costs.step_bytes(shard.rank, True), costs.step_bytes(shard.rank, False))
+        updates = [costs.step_bytes(shard.rank, [sort] * (self._state_share > 0), False) for sort in SORTS]
+        step = np.maximum(((counts > 0) * updates).max(1), shares * costs.step_bytes(shard.rank, (), True))
         return _Member(excess, step - room, np.maximum(held - hidden, 1), step_seconds)
 
     def _need(self, member: _Member, runs: np.ndarray, recomputed: np.ndarray) -> np.ndarray:
