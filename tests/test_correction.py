@@ -62,10 +62,15 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("correction")
     model, data = oracle.make_model(folder / "model"), oracle.make_data(folder / "data", samples=80)
     words = [*oracle.settings(model, data), "devices=cpu,cpu", "batch_size=16", "max_update=5", "replicas=2"]
-    given = write_plan(folder / "plan.yaml", [rank(units(oracle.LAYERS), replica=n) for n in (0, 1)], [{}, {}])
+    ranks = [rank(units(oracle.LAYERS), replica=n) for n in (0, 1)]
+    given = write_plan(folder / "plan.yaml", ranks, [{"samples": 8}, {"samples": 8}])
     cases = {"free": [], "given": [given], "saved": ["save_interval_updates=1"]}
-    cases = {name: Case([*words, *own], ("slow_in_training", 1, 50), watch=True) for name, own in cases.items()}
+    cases = {name: Case([*words, *own], ("seconds_a_sample", 1, 7), watch=True) for name, own in cases.items()}
     return run_cases(folder, 2, cases)
+
+
+def samples_taken(run):
+    return [(round(fast), round(slow / 7)) for fast, slow in (line["busy_seconds"] for line in run.updates)]
 
 
 def test_a_worker_that_turns_out_slow_loses_samples_and_the_result_is_the_same(runs):
@@ -74,7 +79,7 @@ def test_a_worker_that_turns_out_slow_loses_samples_and_the_result_is_the_same(r
     assert fast + slow == 16
     assert fast > 3 * slow
     assert free.plan["ranks"][1]["busy"] > free.plan["ranks"][0]["busy"] / 3, "predicted from the corrected speeds"
-    assert free.updates[-1]["busy_seconds"][1] < given.updates[-1]["busy_seconds"][1]
+    assert samples_taken(free)[0] != samples_taken(free)[-1] == (fast, slow)
     assert free.losses == pytest.approx(given.losses, rel=1e-4)
     assert oracle.worst_error(free.gradients(4), given.gradients(4)) < 1e-4
     assert nccl_rules.check(free.calls)
@@ -82,5 +87,4 @@ def test_a_worker_that_turns_out_slow_loses_samples_and_the_result_is_the_same(r
 
 @pytest.mark.parametrize("name", ["given", "saved"])
 def test_a_plan_that_was_given_or_has_a_checkpoint_stays(runs, name):
-    fast, slow = (replica["samples"] for replica in runs[name].plan["replicas"])
-    assert fast <= 3 * slow
+    assert samples_taken(runs[name]) == [tuple(replica["samples"] for replica in runs[name].plan["replicas"])] * 5

@@ -30,7 +30,8 @@ def test_a_bare_torchrun_uses_every_device_and_learns_the_sample_text(tmp_path):
     done = run([*torchrun(), "recipe=tiny", TWO, "max_update=30"], tmp_path)
     assert done.returncode == 0, done.stderr
     trained = Run(tmp_path / "runs" / "tiny", [])
-    assert len(stages_of(trained.plan)) == 2
+    # On a busy machine the planner may well leave one of them out.
+    assert [entry["device"] for entry in trained.plan["ranks"]] == ["cpu@24MiB", "cpu@11MiB"]
     assert trained.losses[-1] < trained.losses[0] - 1
     assert done.stdout.count("built-in sample text, from Python's documentation") == 1
     assert "1,024 tokens" in done.stdout

@@ -23,7 +23,7 @@ from mpipe.hardware.meter import on_host
 from mpipe.journal import Journal
 from mpipe.measure import live
 from mpipe.model import functions, loss, units
-from mpipe.planner import search
+from mpipe.planner import correction, search
 from mpipe.runtime import executor, link_check, stage
 from mpipe.runtime.engine import Engine
 from mpipe.runtime.sharing import Sharing
@@ -53,15 +53,24 @@ def slow(rank, stop, slow_rank, times):
     return _wrapped(rank == slow_rank, *names)
 
 
-def slow_in_training(rank, stop, slow_rank, milliseconds):
-    """For each sample's forward pass, and only once the devices have been measured."""
+@contextmanager
+def seconds_a_sample(rank, stop, *by_rank):
+    """The device's clock moves by so much in each sample's forward pass, and hardly at all otherwise."""
+    clock = SimpleNamespace(seconds=0.0)
 
-    def delayed(real, runner, group, training):
-        if len(runner.units) > 1:
-            time.sleep(milliseconds / 1000 * sum(len(member.work.batch.indices) for member in group) * training)
+    def mark(real, device):
+        clock.seconds += 1e-9
+        return clock.seconds
+
+    def timed(real, runner, group, training):
+        clock.seconds += by_rank[rank] * sum(len(member.work.batch.indices) for member in group)
         real(runner, group, training)
 
-    return _wrapped(rank == slow_rank, (stage.StageRunner, "forward_group", delayed))
+    with (
+        mock.patch.object(correction, "LEAST_TELLING_SECONDS", 0),
+        _wrapped(True, (stage.StageRunner, "forward_group", timed), (CpuDevice, "mark_time", mark)),
+    ):
+        yield
 
 
 def other_card(rank, stop):

@@ -25,7 +25,6 @@ from mpipe.hardware.devices import local_devices, take_cores
 from mpipe.hardware.meter import on_host
 from mpipe.inference import evaluate, generate, inference_recipe
 from mpipe.layer_job import LayerJob
-from mpipe.measure import profiler
 from mpipe.run_folder import RunFolder
 from mpipe.runtime.engine import Engine
 from mpipe.runtime.pulse import Pulse
@@ -33,7 +32,7 @@ from mpipe.runtime.signals import StopRequest
 from mpipe.runtime.world import Seat, World
 from mpipe.trainer import train
 from mpipe.worker import Worker
-from tests.support import faults, own_layers
+from tests.support import faults, own_layers, timings
 from tests.support.nccl_rules import recording
 
 ROOT = Path(__file__).parents[2]
@@ -50,7 +49,7 @@ class Case:
     layers: str | None = None
     """The function in `own_layers` that gives a model to train in place of the decoder."""
     timed: bool = False
-    """Time the units as carefully as a real run does. Most cases hold on any plan, and do without."""
+    """Plan by measured times, as a real run does. Most cases hold on any plan, and get made-up ones."""
 
 
 @dataclass
@@ -183,7 +182,7 @@ def _watch(seen, stack):
     stack.enter_context(mock.patch.object(Engine, "step", watched_step))
 
 
-def _run_case(world, case):
+def _run_case(world, name, case):
     seen, recipe, stop = Seen(), _recipe(case), StopRequest()
     spec = local_devices(recipe.settings.parallel.devices, world.size)[world.rank]
     with ExitStack() as stack:
@@ -196,7 +195,7 @@ def _run_case(world, case):
             mock.patch.object(RunFolder, "save", lambda *a: (seen.saves.append(a[1].update), save(*a))[1])
         )
         if not case.timed:
-            stack.enter_context(mock.patch.multiple(profiler, _RETIMING_SECONDS=0, _MOST_REPEATS=1))
+            stack.enter_context(timings.made_up(name, world.rank))
         if case.fault:
             stack.enter_context(getattr(faults, case.fault[0])(world.rank, stop, *case.fault[1:]))
         if case.watch:
@@ -220,7 +219,7 @@ def _main(exchange, rank, size):
     gc.freeze()  # Each collection would otherwise walk all of torch.
     for name, case in pickle.loads((exchange / "cases").read_bytes()).items():
         print(f"rank {rank}: {name}", flush=True)
-        seen[name] = _run_case(world, case)
+        seen[name] = _run_case(world, name, case)
         gc.collect()
     (exchange / f"seen-{rank}").write_bytes(pickle.dumps(seen))
     world.gather(None)
