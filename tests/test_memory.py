@@ -43,6 +43,7 @@ FOLDED = {
     "folded": (5, 4, {"deferred": 2}, {"overlap": True}, ["update_freq=4"]),
     "folded_at_the_embedding": (1, 8, {"deferred": 1}, {"micro_batch_size": 2}, ["precision=bf16", "stages=2"]),
     "folded_frozen": (7, 2, {"recompute": U[5:7]}, {"overlap": True}, ["train_layers=2", "update_freq=2"]),
+    "folded_around_frozen_units": (6, 4, {}, {"overlap": True, "micro_batch_size": 2}, ["train_layers=2"]),
     "adafactor_on_small_matrices": (1, 12, {}, {}, [*BRIEF_ADAFACTOR, *NARROW]),
     "adafactor_in_fp32": (2, 11, {}, {}, [*BRIEF_ADAFACTOR, "precision=fp32"]),
     "folded_in_groups": (4, 5, {"stream": U[1:4]}, {"group_size": 2}, ["update_freq=3"]),

@@ -78,10 +78,10 @@ def _passes(replica: Replica, stage: Stage, shard: Shard, samples: int, costs: C
         kept = hidden if unit in stage.recompute and sorts[unit] in RECOMPUTABLE else cost.held_bytes
         around = before + (group - 1) * costs.waiting_bytes(sorts[unit], kept, hidden)
         forward.append((around + cost.forward_peak_bytes, cost.forward_peak_bytes - cost.held_bytes))
-        backward.append((around - deferred + backward_peak, backward_peak - cost.held_bytes))
+        backward.append((around - deferred + backward_peak, backward_peak - cost.held_bytes, unit in costs.learning))
         before += group * kept
-    total, transient = max(backward)
-    return _Passes(Moment(*max(forward)), Moment(total + deferred, transient), before, deferred, catching_up)
+    fullest = max(Moment(total + learns * deferred, transient) for total, transient, learns in backward)
+    return _Passes(Moment(*max(forward)), fullest, before, deferred, catching_up)
 
 
 def _in_one_stage(replica: Replica, index: int, passes: _Passes, rank: int, samples: int, costs: Costs) -> Moment:
