@@ -142,6 +142,13 @@ def test_steps_too_small_for_16_bits_add_up(dtype, has_master, name):
     assert 0.75 - weight.double().mean().item() == pytest.approx(100 * 4e-5, rel=0.05)
 
 
+def test_adafactors_mean_down_a_long_column_is_exact():
+    slot = slot_for(torch.zeros(2**18 - 3), options := Optimizer(_name="adafactor"))
+    slot.grad.fill_(0.1)
+    update([slot], options, Step(1, 0.1, 1.0, seed=0), chunk=2**18)
+    assert slot.state["column_sq"].item() == pytest.approx(0.01, rel=1e-6)
+
+
 def test_the_norm_of_a_long_gradient_is_exact():
     assert squared_norm([torch.full((2**24,), 0.01)], chunk=2**18) ** 0.5 == pytest.approx(0.01 * 2**12, rel=1e-4)
 

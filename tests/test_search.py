@@ -6,6 +6,7 @@ from itertools import combinations, pairwise, permutations, product
 
 import pytest
 
+from mpipe.config.settings import Optimizer
 from mpipe.model.architecture import named_architecture
 from mpipe.model.layout import Share, model_tensors, unit_names
 from mpipe.planner import plan_file
@@ -16,7 +17,7 @@ from mpipe.planner.ownership import pieces
 from mpipe.planner.pipeline import Bindings
 from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage, apportion
 from mpipe.planner.predict import predict, update_seconds
-from mpipe.planner.profile import Link, Profile
+from mpipe.planner.profile import Link, Profile, UnitCost
 from mpipe.planner.search import obeys, search
 from tests.support.profiles import random_costs, steady_costs, with_deferrals
 
@@ -189,6 +190,33 @@ def test_with_offload_the_search_fits_whatever_can_fit_and_is_nearly_the_best():
             places |= {found.residency(rank).of(unit) for rank in found.ranks for unit in ("attn.0", "mlp.1")}
     assert (len(ratios) > 8, len(places)) == (True, 3), "too easy"
     assert max(ratios) < 1.05
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adafactor"])
+def test_the_search_knows_to_the_byte_what_an_optimizers_step_needs(optimizer):
+    base, bindings = random_costs(0, 2, layers=2, samples=1), Bindings(2, 1, 1, "none")
+    workload = replace(base.workload, optimizer=Optimizer(_name=optimizer), memory_efficient=True, tokens_per_sample=1)
+
+    def within(*budgets):
+        devices = [
+            replace(
+                device,
+                precision="bf16",
+                chunk_elements=2**18,
+                budget_bytes=budget,
+                costs=dict.fromkeys(device.costs, UnitCost(1.0, 2.0, 64, 64, 64)),
+            )
+            for device, budget in zip(base.profile.devices, budgets)
+        ]
+        return Costs(replace(base.profile, devices=devices), workload)
+
+    roomy = within(2**30, 2**30)
+    forecasts = [predict(plan, roomy) for plan in every_pipeline(roomy) if obeys(plan, bindings, workload.architecture)]
+    tightest = min((forecast.ranks[1] for forecast in forecasts), key=lambda rank: rank.peak_bytes)
+    assert not tightest.memory.activations, "the peak is not in the step"
+    for spare in (0, -1):
+        found = search(within(2**30, tightest.peak_bytes + spare), bindings, effort=1)
+        assert (found is not None) == (spare == 0)
 
 
 def test_nothing_is_offloaded_where_all_fits():

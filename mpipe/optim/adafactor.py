@@ -10,6 +10,14 @@ from mpipe.config.settings import Optimizer
 from mpipe.optim.slot import Slot, Step
 
 
+def _sum_rows_(rows: Tensor) -> Tensor:
+    """By halves, in place. On a card, torch's `sum` down columns takes a buffer of up to twice what it sums."""
+    while half := len(rows) // 2:
+        rows[:half].add_(rows[-half:])
+        rows = rows[:-half]
+    return rows[0]
+
+
 class Adafactor:
     """A vector counts as a matrix of one column, whose factored statistics are exact."""
 
@@ -54,8 +62,7 @@ class Adafactor:
         for part in self._parts(matrix):
             squares = self._gradient(part).square_().add_(self._options.adafactor_eps[0])
             part["row_sq"].lerp_(squares.mean(2, keepdim=True), self._freshness)
-            # On a card, `sum` down the columns takes a buffer of up to twice what it sums.
-            totals.addmv_(squares.flatten(0, 1).T, squares.new_ones(part["row_sq"].numel()))
+            totals += _sum_rows_(squares.flatten(0, 1))
             del squares
         column_sq.lerp_(totals.div_(matrix["row_sq"].numel()), self._freshness)
 
