@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mpipe
+from mpipe.hardware.cpu import CpuDevice
 from tests.support import families, oracle, own_layers
 from tests.support.commands import run, torchrun
 from tests.support.own_layers import Apply
@@ -176,15 +178,29 @@ def test_the_balance_respects_unequal_budgets_in_the_order_given(devices, counts
     assert mpipe.balance(equal_layers(), torch.randn(4, 256), devices) == counts
 
 
-def test_the_balance_follows_time_where_there_is_room():
+@pytest.fixture
+def clock(monkeypatch):
+    """Each element that a module puts out takes a microsecond, whatever else the machine is doing."""
+    clock = SimpleNamespace(seconds=0.0)
+
+    def tick(module, inputs, output):
+        clock.seconds += 1e-6 * output.numel()
+
+    monkeypatch.setattr(CpuDevice, "mark_time", lambda device: clock.seconds)
+    with nn.modules.module.register_module_forward_hook(tick):
+        yield clock
+
+
+def test_the_balance_follows_time_where_there_is_room(clock):
     def slow(self, x):
-        return x + 0 * torch.linalg.matrix_power(x.new_ones(400, 400) / 400, 9).sum()
+        clock.seconds += 1
+        return x + 1
 
     model = nn.Sequential(*equal_layers(3), Apply(slow), Apply(slow))
     assert mpipe.balance(model, torch.randn(4, 256), [torch.device("cpu")] * 2) == [4, 1]
 
 
-def test_no_stage_begins_by_writing_to_its_input_and_the_last_has_room_for_a_loss():
+def test_no_stage_begins_by_writing_to_its_input_and_the_last_has_room_for_a_loss(clock):
     model = nn.Sequential(nn.Linear(16, 16), nn.Identity(), nn.ReLU(inplace=True), nn.Linear(16, 4096))
     assert mpipe.balance(model, torch.randn(64, 16), "cpu,cpu") == [3, 1]
     with pytest.raises(mpipe.UserError, match="No balance fits"):

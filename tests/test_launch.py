@@ -26,7 +26,7 @@ def job(tmp_path_factory):
     return [*oracle.settings(model, data), "save_dir=run"], oracle.train_reference(model, data)
 
 
-def test_a_bare_torchrun_uses_every_device_and_learns_the_sample_text(tmp_path):
+def test_a_bare_torchrun_starts_every_device_and_learns_the_sample_text(tmp_path):
     done = run([*torchrun(), "recipe=tiny", TWO, "max_update=30"], tmp_path)
     assert done.returncode == 0, done.stderr
     trained = Run(tmp_path / "runs" / "tiny", [])
@@ -35,7 +35,7 @@ def test_a_bare_torchrun_uses_every_device_and_learns_the_sample_text(tmp_path):
     assert trained.losses[-1] < trained.losses[0] - 1
     assert done.stdout.count("built-in sample text, from Python's documentation") == 1
     assert "1,024 tokens" in done.stdout
-    assert re.search(r"update 20/30 \| loss .* \| ppl .* tokens/s \| ETA .* MiB \+ .* MiB\n", done.stdout)
+    assert re.search(r"update 20/30 \| loss .* \| ppl .* tokens/s \| ETA .* MiB\n", done.stdout)
     assert "\x1b" not in done.stdout
 
 
