@@ -75,7 +75,7 @@ def test_another_split_continues_the_unbroken_run(setup, runs, name, stages):
 @pytest.mark.parametrize("name", EXACT)
 def test_the_same_plan_continues_exactly_with_dropout(setup, runs, name):
     resumed, unbroken = runs[name], runs[f"{name}_unbroken"]
-    assert resumed.losses[0] != pytest.approx(setup[2].losses[0], rel=1e-3), "dropout is off"
+    assert resumed.updates[0]["grad_norm"] != pytest.approx(setup[2].norms[0], rel=0.05), "dropout is off"
     for key in ("update", "epoch", "loss", "lr", "grad_norm", "tokens", "loss_scale"):
         assert [line.get(key) for line in resumed.updates] == [line.get(key) for line in unbroken.updates]
     for part in ("weight", "exp_avg", "exp_avg_sq"):
