@@ -42,7 +42,7 @@ class Workload:
     def learns(self) -> bool:
         return isinstance(self.architecture, Stack) or self.architecture.train_layers != 0
 
-    @property
+    @cached_property
     def usual_matrix(self) -> int:
         """Its elements."""
         return self.largest_tensor if isinstance(self.architecture, Stack) else self.decoder.dim * self.decoder.ffn_dim
