@@ -31,7 +31,7 @@ CASES = ("equal", "unequal", "memory")
 # Both budgets together, in bytes a parameter. Adam's state fits the pair but not the larger alone.
 ROOM = {"fp32": 25, "bf16": 26}
 _MOST_PARAMETERS_KEPT = 2 * 10**7
-LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-3}
+LOSS_TOLERANCE = {"fp32": 1e-5, "bf16": 5e-3}
 
 
 def contest(setting: Setting, case: str, options: argparse.Namespace) -> None:

@@ -52,12 +52,15 @@ def torch_pipeline(setting: Setting, cuts: Sequence[int], first: int, size: int)
     stages = [
         PipelineStage(module, stage, len(spans), setting.device, group=group) for module, stage in zip(modules, own)
     ]
+
+    def share_of_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return mean_loss(logits.float(), targets) * size / SAMPLES
+
+    # torch scales gradients stage by stage, so a matrix that two stages of a rank share would be scaled twice.
     schedule: Any = (
-        Schedule1F1B(stages[0], SAMPLES // size, lambda logits, targets: mean_loss(logits.float(), targets))
+        Schedule1F1B(stages[0], SAMPLES // size, share_of_loss, scale_grads=False)
         if len(cuts) == 1
-        else ScheduleZBVZeroBubble(
-            list(stages), SAMPLES // size, lambda logits, targets: mean_loss(logits.float(), targets)
-        )
+        else ScheduleZBVZeroBubble(list(stages), SAMPLES // size, share_of_loss, scale_grads=False)
     )
     optimizer = adamw(nn.ModuleList(units).parameters())
     end: Any = units[-place]
@@ -72,7 +75,7 @@ def torch_pipeline(setting: Setting, cuts: Sequence[int], first: int, size: int)
             dist.all_reduce(tied.grad, group=group)
         optimizer.step()
         optimizer.zero_grad()
-        return sum(loss.item() for loss in losses) * size / SAMPLES
+        return sum(loss.item() for loss in losses)
 
     return update
 
