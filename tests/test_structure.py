@@ -6,8 +6,8 @@ from graphlib import TopologicalSorter
 from tests.support.workers import ROOT
 
 # Each may import only those before it. The modules directly under mpipe/ come last, but for the first five here.
-ORDER = ["errors", "seeds", "sizes", "files", "hub", "config", "hardware", "model", "data", "interop", "optim"]
-ORDER += ["planner", "checkpoint", "runtime", "measure", "report"]
+ORDER = ["errors", "seeds", "sizes", "files", "hub", "config", "hardware", "ops", "model", "data", "interop"]
+ORDER += ["optim", "planner", "checkpoint", "runtime", "measure", "report"]
 
 
 def imports():

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from mpipe.sizes import parse_bytes
 
 Precision = Literal["fp32", "fp16", "bf16"]
+KernelChoice = Literal["auto", "eager", "fused"]
 BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 LoraTarget = Literal["q", "k", "v", "out", "gate", "up", "down"]
 
@@ -60,6 +61,9 @@ class Common(Group):
     )
     fp32_gradients: bool = _setting(
         False, "Under `memory_efficient`, sum bf16 gradients in fp32, for 2 more bytes a parameter."
+    )
+    kernels: KernelChoice = _setting(
+        "auto", "`auto`: each fused kernel that agrees and is faster on its device. `eager`: none. `fused`: all."
     )
     fp16_init_scale: Positive = _setting(128.0, "The first loss scale under fp16.")
     fp16_scale_window: Count | None = _setting(

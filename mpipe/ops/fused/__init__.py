@@ -1,0 +1,1 @@
+"""The fused forms: Triton kernels, and the torch operators that launch them."""
