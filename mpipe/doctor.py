@@ -10,6 +10,7 @@ import torch
 from mpipe.config.recipe import Recipe
 from mpipe.hardware import host
 from mpipe.job import Job
+from mpipe.measure.kernel_trials import choose_kernels
 from mpipe.report.plan_table import table
 from mpipe.run_folder import RunFolder
 from mpipe.sizes import GIB, format_bytes
@@ -37,6 +38,7 @@ def doctor(worker: Worker, recipe: Recipe) -> int:
             [str(rank), label, found.name, format_bytes(found.free_bytes), " ".join(traits.native), found.build]
         )
     lines = [*table(rows), ""]
+    lines += _kernel_table(worker, recipe)
     if links:
         rows = [["link", "by", "latency", "rate", "values"]]
         for pair, link in links.items():
@@ -61,12 +63,38 @@ def check_up(worker: Worker, stream: str = "stdout") -> None:
         f"Rank {rank}: {label} ({found.name}), {format_bytes(found.free_bytes)} free, native {' '.join(traits.native)}."
         for rank, (found, label, traits) in enumerate(zip(findings, devices.labels, devices.traits))
     ]
+    lines += _kernel_lines(worker)
     if links:
         pair, link = min(links.items(), key=lambda entry: entry[1].bytes_per_second)
         lines.append(
             f"Links are intact. The slowest: {link.bytes_per_second / 1e9:.2f} GB/s by {_carrier(worker, pair)}."
         )
     worker.say("\n".join([*lines, *_machines(findings), *_warnings(worker, findings)]), stream)
+
+
+def _kernel_lines(worker: Worker) -> Iterator[str]:
+    """Yields a line for each rank that has tried any."""
+    for rank, (label, verdicts) in enumerate(zip(worker.devices.labels, worker.devices.verdicts)):
+        if verdicts.obstacle:
+            yield f"Rank {rank} ({label}) runs eagerly, without fused kernels: {verdicts.obstacle}."
+        elif verdicts.trials:
+            eager = [trial.kernel for trial in verdicts.trials if trial.kernel not in verdicts.kept]
+            rest = f" Left eager: {', '.join(eager)}." if eager else ""
+            yield f"Rank {rank} ({label}) uses {len(verdicts.kept)} of {len(verdicts.trials)} fused kernels.{rest}"
+
+
+def _kernel_table(worker: Worker, recipe: Recipe) -> list[str]:
+    """Lists the trials in the recipe's type, and in each device's fastest."""
+    device, devices, choice = worker.device, worker.devices, recipe.settings.common.kernels
+    fastest = worker.world.each(lambda: choose_kernels(device, device.traits.fastest, choice))
+    rows = [["rank", "type", "kernel", "used", "against its eager form"]]
+    for rank, both in enumerate(zip(devices.verdicts, fastest)):
+        for precision, trials, kept, _ in {each.precision: each for each in both}.values():
+            for kernel, fault, speed_up in trials:
+                finding = fault or (f"agrees, {speed_up:.2f} times as fast" if speed_up else "agrees")
+                rows.append([str(rank), precision, kernel, "yes" if kernel in kept else "no", finding])
+    lines = [*(table(rows) if len(rows) > 1 else ()), *_kernel_lines(worker)]
+    return [*lines, ""] if lines else []
 
 
 def _examine(worker: Worker) -> list[_Findings]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,6 +31,7 @@ Once = Callable[[Callable[[], Any]], Any]
 
 PLAN_FILE = "plan.yaml"
 _MOST_SEARCHES = 4
+_WORTH_A_LARGER_CHUNK = 0.99
 
 
 class Devices(Protocol):
@@ -111,9 +113,32 @@ def choose_plan(job: Trainable, devices: Devices, once: Once) -> Planned:
         # The search interpolated between the measured shares, and could not know what new links would take.
         planned = _examine(plan, job, devices)
         if planned.forecast.fits:
-            return planned
+            return _with_larger_loss_chunks(planned, job, devices)
         costs = planned.costs
     raise _no_fit(job, devices, once)
+
+
+def _with_larger_loss_chunks(planned: Planned, job: Trainable, devices: Devices) -> Planned:
+    """Spends memory that is left over on the head, which reads its weights and gradients once for each chunk."""
+    if "head" not in planned.costs.sorts:
+        return planned
+    for smaller, tokens in pairwise(devices.traits[0].loss_chunks):
+        replicas = list(planned.plan.replicas)
+        for index, replica in enumerate(replicas):
+            if replica.micro_batch_size * job.workload.tokens_per_sample > smaller:
+                replicas[index] = replica.with_loss_chunk(tokens)
+        if (plan := Plan(tuple(replicas))) == planned.plan:
+            break
+        larger = _examine(plan, job, devices)
+        if not larger.forecast.fits or _head_seconds(larger) > _WORTH_A_LARGER_CHUNK * _head_seconds(planned):
+            break
+        planned = larger
+    return planned
+
+
+def _head_seconds(planned: Planned) -> float:
+    heads = ((replica.stages[-1].shards, replica.micro_batch_size) for replica in planned.plan.replicas)
+    return sum(sum(planned.costs.unit_seconds(shards, "head", size)) for shards, size in heads)
 
 
 def correction_for(planned: Planned, job: Trainable) -> Correction | None:

@@ -65,6 +65,7 @@ class WhatIf:
             replace(
                 device,
                 precision=precision,
+                kernels=traits.kernels(precision),
                 budget_bytes=int(device.budget_bytes * margin) + extra_bytes,
                 fixed_bytes=0 if traits.is_cpu else _CARD_WORKSPACE_BYTES,
                 process_bytes=int(device.process_bytes * (1.0 if outline.estimated else _PROCESS_SHARE)),

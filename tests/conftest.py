@@ -3,6 +3,9 @@ import os
 import pytest
 import torch
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which collecting a test may cause.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -11,6 +14,15 @@ def private_cache(tmp_path_factory):
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Threads that spin while they wait slow every other process on a small machine.
     os.environ["OMP_WAIT_POLICY"] = "passive"
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def triton_device(request):
+    """Where Triton's kernels run: on a card if there is one, and otherwise in the interpreter."""
+    pytest.importorskip("triton")
+    if (request.param == "cuda") != torch.cuda.is_available():
+        pytest.skip("needs a CUDA card" if request.param == "cuda" else "Triton compiles for the card instead")
+    return torch.device(request.param)
 
 
 @pytest.fixture(

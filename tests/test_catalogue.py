@@ -49,8 +49,9 @@ def test_traced_sizes_equal_measured_ones(probe, precision):
 def test_traced_work_is_the_textbook_count():
     tracer = Tracer(WORKLOAD, "bf16", card_traits((8, 0), True))
     mlp, attention = tracer.trace(Probe("mlp", 2, 256)), tracer.trace(Probe("attn", 2, 4))
-    assert (mlp.forward.product_flops, mlp.backward.product_flops) == (4 * 192 * 64 * 256, 8 * 192 * 64 * 256)
-    assert attention.forward.attention_flops == 2 * 192 * 96 * 64
+    flops = [sum(call.product_flops for call in work) for work in mlp[:2]]
+    assert flops == [4 * 192 * 64 * 256, 8 * 192 * 64 * 256]
+    assert sum(call.attention_flops for call in attention.forward) == 2 * 192 * 96 * 64
 
 
 def test_the_documented_error_against_published_timings_is_current(capsys):

@@ -50,7 +50,7 @@ def test_products_of_many_shapes_leave_little_behind(tmp_path):
     script = """if True:
         import torch
         from mpipe.hardware import devices, host
-        from mpipe.model.products import expand
+        from mpipe.ops.products import expand
 
         traits = devices.open_device(devices.local_devices("cpu")[0], 1, None).traits
         sizes = []

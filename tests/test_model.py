@@ -17,10 +17,8 @@ from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.measure.bench import UnitBench
-from mpipe.model import products
 from mpipe.model.architecture import Architecture, named_architecture
 from mpipe.model.decoding import Cache, decode
-from mpipe.model.functions import Lookup, WidenedNorm
 from mpipe.model.layout import (
     Share,
     costliest_of_kind,
@@ -30,11 +28,13 @@ from mpipe.model.layout import (
     unit_names,
     unit_tensors,
 )
-from mpipe.model.loss import ChunkedLoss
 from mpipe.model.partners import Partners
 from mpipe.model.positions import sinusoids
 from mpipe.model.units import build_unit
 from mpipe.model.weights import InitialWeights
+from mpipe.ops import products
+from mpipe.ops.interface import Ops
+from mpipe.ops.loss import ChunkedLoss
 from mpipe.planner.profile import Workload
 from mpipe.pretrained import pretrained_architecture
 from mpipe.runtime.parameters import Parameters
@@ -96,7 +96,7 @@ def test_the_chunked_loss_matches_cross_entropy():
     targets = torch.randint(11, (23,)).index_fill_(0, torch.tensor([0, 4, 5, 6, 7, 22]), -100)
     expected = F.cross_entropy(x @ weight.T, targets, reduction="sum")
     expected_gradients = torch.autograd.grad(32 * expected, (x, weight))
-    loss = ChunkedLoss(weight, range(11), Kernels(head_rows=4), Partners())(x, targets, 32)
+    loss = ChunkedLoss(weight, range(11), Kernels(loss_chunk=4), Partners())(x, targets, 32)
     loss.backward()
     torch.testing.assert_close((loss, x.grad, weight.grad), (expected, *expected_gradients), rtol=1e-5, atol=1e-4)
 
@@ -105,7 +105,7 @@ def test_the_head_never_holds_all_logits():
     device = CpuDevice(DeviceSpec("cpu", "cpu", cap=2**30))
     x, weight, targets = torch.randn(2048, 8, requires_grad=True), torch.randn(1000, 8), torch.randint(1000, (2048,))
     with device.enforcing():
-        ChunkedLoss(weight, range(1000), Kernels(head_rows=128), Partners())(x, targets, 1.0).backward()
+        ChunkedLoss(weight, range(1000), Kernels(loss_chunk=128), Partners())(x, targets, 1.0).backward()
     assert device.take_peak_bytes() < 0.1 * (2048 * 1000 * 4)
 
 
@@ -129,7 +129,7 @@ def test_recomputing_draws_the_same_dropout_masks():
 def test_16_bit_products_in_blocks_follow_fp32(widen, dtype):
     architecture = replace(SMALL, dropout=0, attention_dropout=0)
     narrow = gradients(
-        architecture, dtype=dtype, kernels=Kernels(widen, widen_norm=True, head_rows=7, block_elements=100)
+        architecture, dtype=dtype, kernels=Kernels(widen, widen_norm=True, loss_chunk=7, block_elements=100)
     )
     assert worst_error(narrow, gradients(architecture)) < 4 * torch.finfo(dtype).eps
 
@@ -143,8 +143,9 @@ def test_onednn_gives_the_same_gradients(monkeypatch):
 def test_bf16_gradients_are_summed_over_tokens_in_fp32():
     x = torch.randn(4096, 8).bfloat16().requires_grad_()
     weight, bias, table = (torch.ones(shape, dtype=torch.bfloat16, requires_grad=True) for shape in (8, 8, (3, 8)))
-    WidenedNorm.apply(x, weight, bias, 1e-5).backward(torch.ones_like(x))
-    Lookup.apply(torch.ones(4096, dtype=torch.long), table).backward(torch.ones_like(x))
+    ops = Ops(Kernels(widen_norm=True))
+    ops.norm(x, weight, bias, 1e-5)[0].backward(torch.ones_like(x))
+    ops.lookup(torch.ones(4096, dtype=torch.long), table).backward(torch.ones_like(x))
     assert bias.grad.tolist() == table.grad[1].tolist() == [4096] * 8  # Summed in bf16, it sticks at 256.
 
 

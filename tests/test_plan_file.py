@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+import yaml
 
 from mpipe.errors import UserError
 from mpipe.model.architecture import Architecture
@@ -53,6 +56,25 @@ def test_an_impossible_plan_is_refused_with_the_reason(tmp_path, ranks, message)
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "plan.yaml").write_text("format_version: 2\nranks: {}")
+    (tmp_path / "plan.yaml").write_text("format_version: 3\nranks: {}")
     with pytest.raises(UserError, match="newer format"):
         read_plan(tmp_path / "plan.yaml", MODEL, 2)
+
+
+def test_a_plan_of_format_version_1_is_read_whole():
+    path = Path(__file__).parent / "fixtures" / "plans" / "version-1.yaml"
+    written = yaml.safe_load(path.read_text())
+    plan, labels = read_plan(path, Architecture(4, 128, 512, 4, vocab_size=1024), 4)
+    assert (written["format_version"], labels) == (1, [entry["device"] for entry in written["ranks"]])
+    assert plan.ranks == [0, 1, 2, 3]
+    for replica, stage, shard in plan.placements():
+        entry, options = written["ranks"][shard.rank], written["replicas"][0]
+        assert {key: getattr(replica, key) for key in options} == options
+        assert (list(stage.units), stage.recompute) == (entry["units"], set(entry["recompute"]))
+        assert stage.residency(shard).optimizer == set(entry["offload_optimizer"])
+        assert (shard.share.vocab, shard.loss_chunk) == (range(*entry["share"]["vocab"]), None)
+
+
+def test_the_ranks_of_a_stage_take_one_loss_chunk(tmp_path):
+    plan = read(tmp_path, [rank(U, LEFT, loss_chunk=7), rank(U, ((3, 5), (24, 40), (8, 11)))])
+    assert [shard.loss_chunk for _, _, shard in plan.placements()] == [7, 7]

@@ -28,6 +28,7 @@ class CudaDevice(Device):
         self.torch_device = torch.device("cuda", spec.index)
         capability = (properties.major, properties.minor)
         self._check_build(capability)
+        self.build = f"{torch.__version__}, CUDA {torch.version.cuda}, compute capability {capability}"
         self.generator = torch.cuda.default_generators[spec.index]
         self._copy_stream = torch.cuda.Stream(self.torch_device)
         self.traits = card_traits(capability, capability >= (8, 0) or self._has_fast_fp16())

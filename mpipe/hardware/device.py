@@ -22,6 +22,8 @@ Copies = list[tuple[Tensor, Tensor]]
 class Device(ABC):
     spec: DeviceSpec
     name: str
+    build: str = torch.__version__
+    """The software that decides which of its kernels are right and fast."""
     torch_device: torch.device
     card: str | None = None
     """Identifies the physical GPU, which several workers may share. None for the CPU."""

@@ -1,6 +1,13 @@
 """The choices in which devices differ, within a unit."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args
+
+TritonKernel = Literal["rms_norm", "layer_norm", "swiglu", "gelu", "rotary", "residual", "cross_entropy", "adam"]
+TorchKernel = Literal["fp32_accumulation", "flash_window", "cudnn_attention"]
+"""These come with torch, but only some cards and builds have them or gain from them."""
+Kernel = TritonKernel | TorchKernel
+TRITON_KERNELS: tuple[TritonKernel, ...] = get_args(TritonKernel)
 
 
 @dataclass(frozen=True)
@@ -13,7 +20,13 @@ class Kernels:
     """torch's CPU LayerNorm sums its weight gradients in the input's type: 10% off for 2,048 bf16 rows."""
     onednn: bool = False
     """Large fp32 products go to oneDNN. MKL, torch's choice, leaves the AVX-512 of AMD's processors unused."""
-    head_rows: int = 256
+    loss_chunk: int = 256
     """Tokens whose logits exist at once."""
     block_elements: int = 2**20
     """Weights taken at once by a product that has to convert between types, which bounds its temporaries."""
+    flash: bool = False
+    """FlashAttention runs in this type, and reads grouped keys and values without repeating them."""
+    vocabulary_multiple: int = 1
+    """The rows of the token table and the head are padded in memory to a multiple of this."""
+    fused: frozenset[Kernel] = frozenset()
+    """The kernels that take the place of their eager forms."""

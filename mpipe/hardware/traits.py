@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpipe.config.settings import Precision, Settings
-from mpipe.hardware.kernels import Kernels
+from mpipe.hardware.kernels import Kernel, Kernels
 from mpipe.sizes import MIB
 
 # Outside torch's allocator, and not there yet when free memory is read: kernels load on first use.
@@ -21,30 +21,49 @@ class Traits:
     """Each tensor's size is rounded up to a multiple of this."""
     chunk_elements: int
     """A good amount for an element-wise kernel."""
+    vocabulary_multiple: int
+    loss_chunks: tuple[int, ...]
+    """The tokens that the head may take at once. The search counts on the first, and a plan with room takes more."""
     onednn: bool = False
+    has_flash: bool = False
+    triton_obstacle: str | None = None
+    fused: frozenset[Kernel] = frozenset()
+    """The kernels that it uses in the run's type: by trial or, for a card from the catalogue, by its generation."""
 
-    def kernels(self, precision: Precision) -> Kernels:
+    def kernels(self, precision: Precision, loss_chunk: int | None = None) -> Kernels:
         return Kernels(
             widen=precision not in self.native,
             widen_norm=self.is_cpu and precision != "fp32",
             onednn=self.onednn,
-            head_rows=256 if self.is_cpu else 512,
+            loss_chunk=loss_chunk or self.loss_chunks[0],
             block_elements=2**20 if self.is_cpu else 2**24,
+            flash=self.has_flash and precision != "fp32",
+            vocabulary_multiple=self.vocabulary_multiple,
+            fused=self.fused,
         )
 
 
 def cpu_traits(has_bf16: bool, onednn: bool = False) -> Traits:
     # Without the instructions, torch multiplies 16-bit matrices up to 80 times slower than fp32 ones.
     native: tuple[Precision, ...] = ("fp32", "bf16") if has_bf16 else ("fp32",)
-    return Traits(True, native[-1], native, 1, 2**18, onednn)
+    return Traits(True, native[-1], native, 1, 2**18, vocabulary_multiple=8, loss_chunks=(256,), onednn=onednn)
 
 
 def card_traits(capability: tuple[int, int], has_fast_fp16: bool) -> Traits:
     # Below Ampere, `is_bf16_supported()` says yes, but bf16 is slower than fp32 and has no fused attention.
+    native: tuple[Precision, ...] = ("fp32", "fp16") if has_fast_fp16 else ("fp32",)
     if capability >= (8, 0):
-        return Traits(False, "bf16", ("fp32", "fp16", "bf16"), 512, 2**23)
+        native = ("fp32", "fp16", "bf16")
     return Traits(
-        False, "fp16" if has_fast_fp16 else "fp32", ("fp32", "fp16") if has_fast_fp16 else ("fp32",), 512, 2**23
+        False,
+        native[-1],
+        native,
+        alignment=512,
+        chunk_elements=2**23,
+        vocabulary_multiple=64,
+        loss_chunks=(512, 1024, 2048, 4096, 8192),
+        has_flash=(8, 0) <= capability <= (12, 1),
+        triton_obstacle="Triton needs compute capability 7.0" if capability < (7, 0) else None,
     )
 
 

@@ -15,7 +15,7 @@ from mpipe.hardware.device import DTYPES, Device
 from mpipe.hardware.meter import on_host
 from mpipe.model.layout import RECOMPUTABLE, Share, TensorSpec
 from mpipe.model.partners import Partners
-from mpipe.model.units import build_unit
+from mpipe.model.units import build_unit, share_rotary_table
 from mpipe.optim.slot import Slot, Step
 from mpipe.planner.plan import Place
 from mpipe.planner.profile import Workload
@@ -35,11 +35,14 @@ class Reading(NamedTuple):
 
 
 class UnitBench:
-    def __init__(self, device: Device, workload: Workload, precision: Precision, sort: Sort, width: int) -> None:
+    def __init__(
+        self, device: Device, workload: Workload, precision: Precision, sort: Sort, width: int, loss_chunk: int = 0
+    ) -> None:
         self._device, self._workload, self._sort, self._dtype = device, workload, sort, DTYPES[precision]
         share = Share(range(width), range(width), range(width))
         architecture, name = example_of(workload.decoder, sort)
-        unit = build_unit(name, architecture, share, device.traits.kernels(precision), Partners())
+        unit = build_unit(name, architecture, share, device.traits.kernels(precision, loss_chunk), Partners())
+        share_rotary_table([unit], workload.tokens_per_sample, device.torch_device)
         Parameters([unit], device, self._dtype, DTYPES[workload.gradient_precision(precision)])
         for parameter in unit.parameters():
             parameter.detach().uniform_(-0.02, 0.02)

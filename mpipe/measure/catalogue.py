@@ -5,14 +5,23 @@ from dataclasses import replace
 from functools import cache
 from itertools import combinations
 
-from mpipe.config.settings import Precision, Settings
+from mpipe.config.settings import KernelChoice, Precision, Settings
+from mpipe.errors import UserError
 from mpipe.hardware import host
 from mpipe.hardware.cards import CARDS, Card
+from mpipe.hardware.kernels import TRITON_KERNELS, Kernel, Kernels
 from mpipe.hardware.specs import DeviceSpec
-from mpipe.hardware.traits import LATE_DRIVER_BYTES, Traits, card_budget, card_traits, choose_precisions
+from mpipe.hardware.traits import (
+    LATE_DRIVER_BYTES,
+    Traits,
+    card_budget,
+    card_traits,
+    choose_precisions,
+)
 from mpipe.measure.probes import deferrable, micro_batch_sizes, plan_probes, widths
-from mpipe.measure.trace import Tracer, Work
+from mpipe.measure.trace import Call, Tracer, Work
 from mpipe.model.layout import count_parameters
+from mpipe.optim.footprint import has_fused_step
 from mpipe.planner.plan import Plan
 from mpipe.planner.profile import (
     ITEM_BYTES,
@@ -35,6 +44,7 @@ _KERNEL_SECONDS, _LAUNCH_SECONDS = 3e-6, 12e-6
 _CONTEXT_BYTES, _NCCL_BYTES, _WORKSPACE_BYTES, _PROCESS_BYTES = 400 * MIB, 300 * MIB, 64 * MIB, 2 * GIB
 # A card's tensor cores are full by then, and each further size costs a trace.
 _MOST_TOKENS = 2**13
+_MOMENT_BYTES = 8
 
 # What a desktop's two channels of DDR4 reach, which is what limits an optimizer on the CPU.
 _HOST_BYTES_PER_SECOND = 35e9
@@ -44,25 +54,39 @@ _PCIE_BYTES_PER_SECOND = {3: 10.8e9, 4: 21e9, 5: 42e9}
 _NETWORK = Link(50e-6, 12.5e9)
 
 
-def traits_of(card: Card) -> Traits:
-    return card_traits(card.capability, card.fp16 > 1.5 * card.fp32)
+@cache
+def traits_of(card: Card, choice: KernelChoice = "auto") -> Traits:
+    """The estimate takes every kernel that the card can run to pass its trial."""
+    traits = card_traits(card.capability, card.fp16 > 1.5 * card.fp32)
+    if traits.triton_obstacle and choice == "fused":
+        raise UserError(f"kernels=fused cannot run on a {card.name}: {traits.triton_obstacle}. Use kernels=auto.")
+    if traits.triton_obstacle or choice == "eager":
+        return traits
+    fused: frozenset[Kernel] = frozenset([*TRITON_KERNELS, "fp32_accumulation"])
+    return replace(traits, fused=fused.union(["flash_window"]) if traits.has_flash else fused)
+
+
+def arithmetic_seconds(call: Call, card: Card, precision: Precision) -> float:
+    """Returns the time that a product or attention would take if memory were no limit."""
+    is_native = precision != "fp32" and precision in traits_of(card).native
+    flops = call.product_flops / _PRODUCT_EFFICIENCY + call.attention_flops / _ATTENTION_EFFICIENCY
+    return flops / (1e12 * (card.fp16 if is_native else card.fp32))
 
 
 def work_seconds(work: Work, card: Card, precision: Precision) -> float:
-    is_native = precision in traits_of(card).native
-    rate = 1e12 * (card.fp16 if precision != "fp32" and is_native else card.fp32)
-    on_device = (
-        work.product_flops / (rate * _PRODUCT_EFFICIENCY)
-        + work.attention_flops / (rate * _ATTENTION_EFFICIENCY)
-        + work.moved_bytes / (1e9 * card.bandwidth * _BANDWIDTH_EFFICIENCY)
-        + work.kernels * _KERNEL_SECONDS
-    )
-    return max(on_device, work.kernels * _LAUNCH_SECONDS)
+    """Each kernel is limited by arithmetic or by memory, and all of them by the host that launches them."""
+    bandwidth = 1e9 * card.bandwidth * _BANDWIDTH_EFFICIENCY
+    kernels = (max(arithmetic_seconds(call, card, precision), call.moved_bytes / bandwidth) for call in work)
+    return max(sum(kernels) + len(work) * _KERNEL_SECONDS, len(work) * _LAUNCH_SECONDS)
 
 
-def _step_bytes(workload: Workload, precision: Precision) -> int:
-    """Memory traffic for each parameter: the norm, the fused kernel, zeroing, and any casts and rounding."""
-    return 40 if precision == "fp32" else 82 if workload.memory_efficient else 46
+def _step_bytes(workload: Workload, precision: Precision, kernels: Kernels) -> int:
+    """Memory traffic for each parameter: the norm, the update, zeroing, and any casts and rounding."""
+    if not has_fused_step(workload.optimizer, kernels.fused):
+        return 40 if precision == "fp32" else 82 if workload.memory_efficient else 46
+    gradient, master = (ITEM_BYTES[of(precision)] for of in (workload.gradient_precision, workload.master_precision))
+    copy = ITEM_BYTES[precision] if workload.master_precision(precision) != precision else 0
+    return 3 * gradient + 2 * (master + _MOMENT_BYTES) + copy
 
 
 def _host_costs(workload: Workload, precision: Precision, card: Card) -> HostCosts:
@@ -80,7 +104,8 @@ class Catalogue:
     def __init__(self, specs: Sequence[DeviceSpec], settings: Settings) -> None:
         self.labels = [spec.label for spec in specs]
         self._cards = [CARDS[spec.kind] for spec in specs]
-        self.traits = [traits_of(card) for card in self._cards]
+        self._choice = settings.common.kernels
+        self.traits = [traits_of(card, self._choice) for card in self._cards]
         self.precisions = choose_precisions(self.traits, settings)
         outside = _CONTEXT_BYTES + LATE_DRIVER_BYTES + _NCCL_BYTES * (len(specs) > 1)
         allowances = (min(card.mebibytes * MIB - outside, spec.cap or 2**62) for card, spec in zip(self._cards, specs))
@@ -103,6 +128,7 @@ class Catalogue:
                 machine=rank // CARDS_A_MACHINE,
                 process_bytes=_PROCESS_BYTES,
                 host=UNMEASURED_HOST,
+                kernels=traits_of(card, self._choice).kernels(precision),
             )
             for rank, (label, card, precision, budget) in enumerate(
                 zip(self.labels, self._cards, self.precisions, self.budgets)
@@ -141,7 +167,7 @@ class Catalogue:
                 device,
                 costs=costs_of(workload, card, device.precision),
                 deferrals=self._deferrals(workload, card, device.precision),
-                step_seconds_per_parameter=_step_bytes(workload, device.precision)
+                step_seconds_per_parameter=_step_bytes(workload, device.precision, device.kernels)
                 / (1e9 * card.bandwidth * _BANDWIDTH_EFFICIENCY),
                 host=host_costs(workload, device.precision, card),
             )
@@ -150,7 +176,7 @@ class Catalogue:
         return replace(outline, devices=devices)
 
     def _tracer(self, workload: Workload, card: Card, precision: Precision) -> Tracer:
-        traits = traits_of(card)
+        traits = traits_of(card, self._choice)
         # The two 16-bit types have the same sizes, so one trace serves both.
         key = (workload, precision == "fp32", traits.kernels(precision))
         if key not in self._tracers:

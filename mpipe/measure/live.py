@@ -9,6 +9,7 @@ from mpipe.hardware import host
 from mpipe.hardware.device import Device
 from mpipe.hardware.host import share_of_memory
 from mpipe.hardware.traits import choose_precisions
+from mpipe.measure.kernel_trials import choose_kernels
 from mpipe.measure.links import measure_links
 from mpipe.measure.pooling import pool_timings
 from mpipe.measure.probes import plan_probes
@@ -31,8 +32,16 @@ class LiveDevices:
     def __init__(self, world: World, transport: Transport, device: Device, settings: Settings) -> None:
         self._world, self._transport, self._device = world, transport, device
         self._options = settings.parallel
-        self.labels, self.traits = zip(*world.gather((device.spec.label, device.traits)))
-        self.precisions = choose_precisions(self.traits, settings)
+        self.labels, traits = zip(*world.gather((device.spec.label, device.traits)))
+        self.precisions = choose_precisions(traits, settings)
+        world.pulse.begin("trying the kernels")
+        self.verdicts = world.each(lambda: choose_kernels(device, self.precisions[world.rank], settings.common.kernels))
+        world.pulse.begin("start-up")
+        # The ranks of a stage all-reduce once for each chunk of the loss, so a card beside a CPU takes the CPU's.
+        chunks = min(each.loss_chunks for each in traits)
+        self.traits = [replace(own, fused=its.kept, loss_chunks=chunks) for own, its in zip(traits, self.verdicts)]
+        device.traits = self.traits[world.rank]
+        device.release_cache()
         # Links first: NCCL takes its buffers on first use, outside torch's allocator.
         self.links = measure_links(world, transport, device)
         self._ceiling = 2**62
@@ -52,6 +61,7 @@ class LiveDevices:
             is_cpu=device.card is None,
             process_bytes=host.resident_bytes() + _PROCESS_GROWTH_BYTES,
             host=UNMEASURED_HOST if device.can_offload else None,
+            kernels=device.traits.kernels(self.precisions[rank]),
         )
         devices, free = zip(*self._world.gather((own, host.available_memory())))
         limits = self._world.gather(self._options.host_memory)

@@ -27,7 +27,8 @@ def _is_alike(one: DeviceProfile, other: DeviceProfile) -> bool:
     common = [probe for probe in one.costs if probe in other.costs]
     faster, slower = sorted(sum(sum(each.costs[probe][:2]) for probe in common) for each in (one, other))
     scatter = min(one.jitter + other.jitter, _MOST_SCATTER)
-    return (one.name, one.precision) == (other.name, other.precision) and slower < (1 + scatter) * faster
+    is_of_a_kind = (one.name, one.precision, one.kernels) == (other.name, other.precision, other.kernels)
+    return is_of_a_kind and slower < (1 + scatter) * faster
 
 
 def _averaged(pool: Sequence[DeviceProfile]) -> Iterator[DeviceProfile]:

@@ -39,7 +39,7 @@ def deferrable(probes: Iterable[Probe], architecture: Model) -> set[Probe]:
 def plan_probes(plan: Plan, architecture: Model, rank: int, deferring: bool = False) -> set[Probe]:
     """If `deferring`, only those whose weight gradients wait."""
     return {
-        Probe(sort, replica.micro_batch_size, width_of(shard.share, sort))
+        Probe.of(shard, sort, replica.micro_batch_size)
         for replica, stage, shard in plan.placements()
         if shard.rank == rank
         for sort in {sorts_of(architecture)[unit] for unit in stage.units}

@@ -92,8 +92,8 @@ class Profiler:
             for _ in range(_MOST_RETIMINGS):
                 if (start := time.monotonic()) + round_seconds > deadline:
                     break
-                for (sort, width), probes in groupby(seconds, lambda probe: (probe.sort, probe.width)):
-                    bench = UnitBench(self._device, workload, self._precision, sort, width)
+                for unit, probes in groupby(seconds, lambda probe: (probe.sort, probe.width, probe.loss_chunk)):
+                    bench = UnitBench(self._device, workload, self._precision, *unit)
                     for probe in probes:
                         seconds[probe].append(self._seconds(bench.run(probe.micro_batch_size)))
                     del bench
@@ -106,8 +106,8 @@ class Profiler:
             self._costs[probe] = self._costs[probe]._replace(forward_seconds=forward, backward_seconds=backward)
 
     def measure(self, probes: Iterable[Probe]) -> None:
-        for sort, size, width in () if self._is_complete else sorted(set(probes) - self._tried):
-            self._measure(sort, width, [size], stop_early=False)
+        for sort, size, width, loss_chunk in () if self._is_complete else sorted(set(probes) - self._tried):
+            self._measure(sort, width, [size], stop_early=False, loss_chunk=loss_chunk)
 
     def measure_deferrals(self, probes: Iterable[Probe]) -> None:
         """Their costs must have been measured."""
@@ -143,16 +143,16 @@ class Profiler:
             deferrals=dict(self._deferrals),
         )
 
-    def _measure(self, sort: Sort, width: int, sizes: list[int], stop_early: bool) -> int:
+    def _measure(self, sort: Sort, width: int, sizes: list[int], stop_early: bool, loss_chunk: int = 0) -> int:
         """Returns how many of the sizes it measured."""
         measured = 0
         try:
-            self._tried.add(Probe(sort, sizes[0], width))
+            self._tried.add(Probe(sort, sizes[0], width, loss_chunk))
             with self._device.metering():
-                bench = UnitBench(self._device, self._workload, self._precision, sort, width)
+                bench = UnitBench(self._device, self._workload, self._precision, sort, width, loss_chunk)
             for size in sizes:
-                self._tried.add(Probe(sort, size, width))
-                cost = self._costs[Probe(sort, size, width)] = self._cost(bench, size)
+                self._tried.add(probe := Probe(sort, size, width, loss_chunk))
+                cost = self._costs[probe] = self._cost(bench, size)
                 measured += 1
                 is_large = size * self._workload.tokens_per_sample >= _SATURATED_TOKENS
                 if stop_early and is_large and cost.forward_seconds + cost.backward_seconds > _SATURATED_SECONDS:

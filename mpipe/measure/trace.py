@@ -1,10 +1,10 @@
 """Sizes and operation counts from running the real units on fake tensors, which takes no memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +15,7 @@ from mpipe.hardware.meter import on_host
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import Traits
 from mpipe.measure.bench import UnitBench
+from mpipe.ops.launch import Launch, intercepting
 from mpipe.planner.profile import Probe, Workload
 
 _aten = torch.ops.aten
@@ -23,17 +24,23 @@ _PRODUCTS = (_aten.mm, _aten.addmm, _aten.addmm_, _aten.bmm)
 _ATTENTION_PRODUCTS = {
     _aten._scaled_dot_product_flash_attention_for_cpu: 2,
     _aten._scaled_dot_product_flash_attention_for_cpu_backward: 5,
+    _aten._flash_attention_forward: 2,
+    _aten._flash_attention_backward: 5,
 }
-_FREE = (_aten.empty, _aten.empty_like, _aten.new_empty, _aten._unsafe_view)
+_FREE = (_aten.empty, _aten.empty_like, _aten.new_empty, _aten.new_empty_strided, _aten._unsafe_view)
 _BY_INDEX = (_aten.index_select, _aten.index_add_, _aten.gather, _aten.scatter_add_)
+_WITHOUT_READING = (_aten.copy_, _aten.fill_, _aten.zero_, _aten.bernoulli_, _aten.new_zeros)
 
 
-class Work(NamedTuple):
-    product_flops: float
-    attention_flops: float
+class Call(NamedTuple):
+    """One launch of a kernel."""
+
     moved_bytes: float
-    """By all the other kernels, which memory bandwidth limits."""
-    kernels: float
+    product_flops: float = 0
+    attention_flops: float = 0
+
+
+Work = Sequence[Call]
 
 
 class Trace(NamedTuple):
@@ -55,54 +62,80 @@ class Tracer:
         from torch._subclasses.fake_tensor import FakeTensorMode
 
         if (probe, defers) not in self._traces:
+            device, counter = self._device, self._device.counter
             # `on_host` keeps the fake tensors from the budget of a CPU worker that is tracing.
-            with on_host(), FakeTensorMode(allow_non_fake_inputs=True), self._device.counter, self._device.enforcing():
-                bench = UnitBench(self._device, self._workload, self._precision, probe.sort, probe.width)
+            with on_host(), FakeTensorMode(allow_non_fake_inputs=True), counter.counting(), device.enforcing():
+                bench = UnitBench(device, self._workload, self._precision, probe.sort, probe.width, probe.loss_chunk)
                 reading = bench.run(probe.micro_batch_size, defers)
-            weights = _between(*reading.weights) if reading.weights else None
-            self._traces[probe, defers] = Trace(
-                _between(*reading.forward), _between(*reading.backward), reading.sizes, weights
-            )
+            forward, backward = (counter.calls[slice(*marks)] for marks in reading[:2])
+            weights = counter.calls[slice(*reading.weights)] if reading.weights else None
+            self._traces[probe, defers] = Trace(forward, backward, reading.sizes, weights)
         return self._traces[probe, defers]
 
 
-def _between(start: Any, end: Any) -> Work:
-    return Work(*(end - start).tolist())
+class WorkCounter(TorchDispatchMode):
+    """Notes each of torch's kernels as it runs, and each Triton kernel in place of running it."""
 
-
-class _WorkCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.totals = np.zeros(len(Work._fields))
+        self.calls: list[Call] = []
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        self.calls = []
+        with self, intercepting(self._note_launch):
+            yield
+
+    def _note_launch(self, launch: Launch) -> None:
+        self.calls.append(Call(launch.moved_bytes))
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         operator: Any = func
-        packet = operator.overloadpacket
-        outputs = [value for value in (result if isinstance(result, tuple) else (result,)) if isinstance(value, Tensor)]
+        packet, inputs = operator.overloadpacket, _tensors(args)
+        outputs = _tensors(args[:1] if result is None else result if isinstance(result, tuple) else (result,))
         if packet in _PRODUCTS:
-            self.totals += Work(2 * outputs[0].numel() * args[-1].shape[-2], 0, 0, 1)
+            self.calls.append(Call(_bytes(inputs + outputs), 2 * outputs[0].numel() * inputs[-1].shape[-2]))
         elif packet in _ATTENTION_PRODUCTS:
-            # Two operations for each multiply-add, on the half of the scores that the causal mask leaves.
-            self.totals += Work(0, _ATTENTION_PRODUCTS[packet] * args[0].numel() * args[0].shape[-2], 0, 1)
+            self.calls.append(Call(0, 0, _attention_flops(operator, args, kwargs or {})))
         elif outputs and not operator.is_view and packet not in _FREE:
-            listed = (value for arg in args for value in (arg if isinstance(arg, list) else (arg,)))
-            touched = [value for value in listed if isinstance(value, Tensor)] + outputs
             if packet in _BY_INDEX:  # These touch a few rows of their first argument, not all of it.
-                touched = [tensor for tensor in touched if tensor is not args[0]] * 2
-            self.totals += Work(0, 0, sum(tensor.numel() * tensor.element_size() for tensor in touched), 1)
+                touched = [tensor for tensor in inputs + outputs if tensor is not args[0]] * 2
+            else:
+                touched = (inputs[1:] if packet in _WITHOUT_READING else inputs) + outputs
+            self.calls.append(Call(_bytes(touched)))
         return result
 
 
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    listed = (each for value in values for each in (value if isinstance(value, list | tuple) else (value,)))
+    return [each for each in listed if isinstance(each, Tensor)]
+
+
+def _bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _attention_flops(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> float:
+    """Counts two operations for each multiply-add, on the scores that the kernel does not skip."""
+    given = dict(zip((argument.name for argument in operator._schema.arguments), args)) | kwargs
+    if "window_size_left" in given:
+        keys, reach = given["key"].shape[1], given["window_size_left"] + 1
+        seen = reach - reach**2 / (2 * keys)
+    else:
+        seen = given["key"].shape[2] / (2 if given.get("is_causal") else 1)
+    return 2 * _ATTENTION_PRODUCTS[operator.overloadpacket] * given["query"].numel() * seen
+
+
 class _FakeDevice(CpuDevice):
-    """Its clock is the work done so far."""
+    """Its clock is the number of kernels so far."""
 
     def __init__(self, traits: Traits) -> None:
         super().__init__(DeviceSpec("fake", "cpu", cap=2**62))
-        self.counter, self.traits = _WorkCounter(), traits
+        self.counter, self.traits = WorkCounter(), traits
         self.generator = torch.Generator()
 
     def mark_time(self) -> Any:
-        return self.counter.totals.copy()
+        return len(self.counter.calls)

@@ -65,6 +65,8 @@ class TensorSpec:
     buffer_type: str | None = None
     """torch's name for it, if this is a buffer of a user's layer."""
     buffer_item_bytes: int = 0
+    is_vocabulary: bool = False
+    """It has a row for each token."""
 
     @property
     def row_size(self) -> int:
@@ -74,6 +76,11 @@ class TensorSpec:
         if not self.rows_each:
             return range(self.shape[0])
         return range(part.start * self.rows_each, part.stop * self.rows_each)
+
+    def rows_in_memory(self, part: range, vocabulary_multiple: int) -> int:
+        """Counts the rows of zeros that pad a vocabulary. Nothing but the head's products sees them."""
+        rows = len(self.rows(part))
+        return rows + -rows % vocabulary_multiple if self.is_vocabulary else rows
 
     def part(self, rows: range) -> range:
         """The heads, columns or tokens that these rows of a splittable tensor touch."""
@@ -166,8 +173,8 @@ def adapters_of(architecture: Architecture, spec: TensorSpec) -> Iterator[tuple[
 def _base_tensors(architecture: Architecture, unit: str) -> list[TensorSpec]:
     dim, vocab = architecture.dim, architecture.vocab_size
 
-    def tensor(role: str, *shape: int, rows_each: int = 0) -> TensorSpec:
-        return TensorSpec(f"{unit}.{role}", role, shape, rows_each)
+    def tensor(role: str, *shape: int) -> TensorSpec:
+        return TensorSpec(f"{unit}.{role}", role, shape)
 
     def linear(role: str, count: int, heights: dict[str, int], *columns: int) -> TensorSpec:
         """`heights` has the rows that each matrix takes for each of `count` heads or columns."""
@@ -177,7 +184,7 @@ def _base_tensors(architecture: Architecture, unit: str) -> list[TensorSpec]:
 
     kind = kind_of(unit)
     if kind == "embed":
-        tokens = tensor("tokens", vocab, dim, rows_each=1)
+        tokens = TensorSpec(TOKEN_TABLE, "tokens", (vocab, dim), rows_each=1, is_vocabulary=True)
         if not architecture.learned_positions:
             return [tokens]
         assert architecture.max_positions is not None
@@ -185,7 +192,10 @@ def _base_tensors(architecture: Architecture, unit: str) -> list[TensorSpec]:
     norm = [tensor("norm_weight", dim), *[tensor("norm_bias", dim)] * (architecture.norm == "layer")]
     if kind == "head":
         name = TOKEN_TABLE if architecture.tied else "head.weight"
-        return [*norm * architecture.final_norm, TensorSpec(name, "weight", (vocab, dim), rows_each=1)]
+        return [
+            *norm * architecture.final_norm,
+            TensorSpec(name, "weight", (vocab, dim), rows_each=1, is_vocabulary=True),
+        ]
     # Attention's input rows run head by head: the queries, key and value of head 0, then those of head 1.
     if kind == "attn":
         count, size = architecture.heads, architecture.head_dim

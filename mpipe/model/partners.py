@@ -1,6 +1,5 @@
 """The points at which a unit meets the ranks that hold its other shares."""
 
-import torch
 from torch import Tensor
 
 
@@ -21,7 +20,6 @@ class Partners:
     def max_(self, values: Tensor) -> None:
         """Take the maximum over the shares in place, outside autograd."""
 
-    def dropout(self, x: Tensor, rate: float) -> Tensor:
-        """Dropout on an activation that every partner holds."""
-        # `F.dropout` saves a mask of the input's type on the CPU. This saves a byte an element everywhere.
-        return torch.native_dropout(x, rate, True)[0]
+    def draw_mask_(self, kept: Tensor, rate: float) -> None:
+        """Fill in the dropout mask of an activation that every partner holds."""
+        kept.bernoulli_(1 - rate)

@@ -17,18 +17,18 @@ def sinusoids(rows: Tensor, dim: int) -> Tensor:
     return F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, dim % 2))
 
 
-def rotate(rotary: Rotary, start: int, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-    """For [samples, length, heads, size]. Feature i turns with feature i + size / 2, as in `transformers`."""
-    _, length, _, size = key.shape
-    positions = torch.arange(start, start + length, device=key.device)
-    angles = positions[:, None, None] * _frequencies(rotary, size, key.device)
-    cos, sin = angles.cos(), angles.sin()
-    own, other = ((torch.cat(halves, 2) * rotary.gain).to(key.dtype) for halves in ((cos, cos), (-sin, sin)))
+class RotaryTable:
+    """The cosines and sines of every position, made once and shared by a rank's attention units."""
 
-    def turn(x: Tensor) -> Tensor:
-        return (x.roll(size // 2, 3) * other).addcmul_(x, own)
+    def __init__(self, rotary: Rotary, size: int) -> None:
+        self._rotary, self._size, self._table = rotary, size, torch.empty(0, device="meta")
 
-    return turn(query), turn(key)
+    def between(self, start: int, stop: int, device: torch.device) -> Tensor:
+        """Returns fp32 values as [positions, 2, size / 2]."""
+        if len(self._table) < stop or self._table.device != device:
+            angles = torch.arange(stop, device=device)[:, None] * _frequencies(self._rotary, self._size, device)
+            self._table = torch.stack([angles.cos(), angles.sin()], 1).mul_(self._rotary.gain)
+        return self._table[start:stop]
 
 
 def _frequencies(rotary: Rotary, size: int, device: torch.device) -> Tensor:

@@ -1,23 +1,21 @@
 """The four kinds of unit. Hidden states between them are [samples, length, dim]."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpipe.hardware.kernels import Kernels
-from mpipe.model.architecture import Activation, Architecture
-from mpipe.model.attention import causal_attention
-from mpipe.model.backlog import Backlog
-from mpipe.model.functions import Contract, Expand, Lookup, RmsNorm, SwiGlu, WidenedNorm
+from mpipe.model.architecture import Architecture
 from mpipe.model.layout import Share, TensorSpec, adapters_of, kind_of, unit_tensors
-from mpipe.model.loss import ChunkedLoss
 from mpipe.model.partners import Partners
-from mpipe.model.positions import rotate, sinusoids
-from mpipe.model.products import expand
+from mpipe.model.positions import RotaryTable, sinusoids
+from mpipe.ops.interface import Ops
+from mpipe.ops.linear import Adapter, Linear
+from mpipe.ops.residual import Mask
+
+_UNSHARED = Partners()
 
 
 class Unit(nn.Module):
@@ -27,12 +25,11 @@ class Unit(nn.Module):
         self, name: str, architecture: Architecture, share: Share, kernels: Kernels, partners: Partners
     ) -> None:
         super().__init__()
-        self.name, self.architecture, self.kernels, self.partners = name, architecture, kernels, partners
-        self.part, self.backlog = share.of(kind_of(name)), Backlog()
-        self.specs = unit_tensors(architecture, name)
+        self.name, self.architecture, self.ops, self.partners = name, architecture, Ops(kernels), partners
+        self.part, self.specs = share.of(kind_of(name)), unit_tensors(architecture, name)
         for spec in self.specs:
             self.bind(spec, nn.Parameter(torch.empty(self.shape_of(spec), device="meta"), spec.trained))
-        self._adapters = {spec.role: list(adapters_of(architecture, spec)) for spec in self.specs}
+        self._adapters = {spec.role: (spec.rows_each, list(adapters_of(architecture, spec))) for spec in self.specs}
 
     def shape_of(self, spec: TensorSpec) -> tuple[int, ...]:
         return (len(spec.rows(self.part)), *spec.shape[1:])
@@ -40,9 +37,15 @@ class Unit(nn.Module):
     def bind(self, spec: TensorSpec, parameter: Tensor) -> None:
         setattr(self, spec.role, parameter)
 
-    def drop(self, x: Tensor) -> Tensor:
-        rate = self.architecture.dropout
-        return self.partners.dropout(x, rate) if self.training and rate else x
+    def dropout_mask(self, x: Tensor, rate: float, holders: Partners) -> Mask:
+        if not (self.training and rate):
+            return Mask()
+        kept = torch.empty_like(x, dtype=torch.bool)
+        holders.draw_mask_(kept, rate)
+        return Mask(kept, 1 / (1 - rate))
+
+    def optional(self, role: str) -> Tensor | None:
+        return self._parameters.get(role)
 
 
 class Embedding(Unit):
@@ -57,79 +60,61 @@ class Embedding(Unit):
             hidden = hidden * math.sqrt(architecture.dim)
         rows = torch.arange(ids.shape[1], device=ids.device) + (architecture.first_position + start)
         if architecture.learned_positions:
-            hidden = hidden + Lookup.apply(rows, self.positions)
+            hidden = hidden + self.ops.lookup(rows, self.positions)
         elif not architecture.rotary:
             hidden = hidden + sinusoids(rows, architecture.dim).to(hidden.dtype)
-        return self.drop(hidden)
+        return self.ops.dropout(hidden, self.dropout_mask(hidden, architecture.dropout, self.partners))
 
     def _look_up(self, ids: Tensor) -> Tensor:
         if len(self.part) == self.architecture.vocab_size:
-            return Lookup.apply(ids, self.tokens)
+            return self.ops.lookup(ids, self.tokens)
         rows = (ids - self.part.start).clamp_(0, len(self.part) - 1)
         here = rows + self.part.start == ids
-        return self.partners.combine(Lookup.apply(rows, self.tokens) * here[:, None])
+        return self.partners.combine(self.ops.lookup(rows, self.tokens) * here[:, None])
 
 
 class _NormedUnit(Unit):
     norm_weight: nn.Parameter
-    norm_bias: nn.Parameter
 
-    def norm(self, x: Tensor) -> Tensor:
-        eps = self.architecture.norm_eps
-        if self.architecture.norm == "rms":
-            return RmsNorm.apply(x, self.norm_weight, eps)
-        if self.kernels.widen_norm:
-            return WidenedNorm.apply(x, self.norm_weight, self.norm_bias, eps)
-        return F.layer_norm(x, x.shape[1:], self.norm_weight, self.norm_bias, eps)
+    def norm(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.ops.norm(x, self.norm_weight, self.optional("norm_bias"), self.architecture.norm_eps)
 
-    def share_input(self, hidden: Tensor, normed: bool) -> Tensor:
-        """The input of this rank's share, as [tokens, dim]."""
-        x = hidden.flatten(0, 1)
-        return self.partners.fan_out(self.norm(x) if normed else x)
+    def share_input(self, hidden: Tensor, normed: bool) -> tuple[Tensor, Tensor]:
+        """Returns the input of this rank's share and the residual stream, both as [tokens, dim]."""
+        stream = hidden.flatten(0, 1)
+        x, stream = self.norm(stream) if normed else (stream, stream)
+        return self.partners.fan_out(x), stream
 
 
 class _HalfBlock(_NormedUnit):
-    """A residual branch: expand, mix, contract. Its norm comes before it, or after the sum."""
-
-    in_weight: nn.Parameter
-    out_weight: nn.Parameter
+    """A residual branch: a column-parallel layer, `mix`, a row-parallel layer. Its norm comes first, or last."""
 
     def forward(self, hidden: Tensor, mix: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """`mix` takes the place of the unit's own."""
-        pre_norm = self.architecture.pre_norm
-        x = self._expand(self.share_input(hidden, pre_norm))
+        architecture = self.architecture
+        x, stream = self.share_input(hidden, architecture.pre_norm)
+        x = self._linear("in_weight").column_parallel(x, self.optional("in_bias"))
         x = (mix or self.mix)(x.unflatten(0, hidden.shape[:2])).flatten(0, 1)
-        x = self.partners.combine(self._contract(x))
-        if (bias := getattr(self, "out_bias", None)) is not None:
-            x = x + bias
-        x = hidden + self.drop(x).view_as(hidden)
-        return x if pre_norm else self.norm(x.flatten(0, 1)).view_as(hidden)
+        x = self.partners.combine(self._linear("out_weight").row_parallel(x))
+        mask = self.dropout_mask(x, architecture.dropout, self.partners)
+        x = self.ops.add_to_stream_(x, self.optional("out_bias"), mask, stream)
+        return (x if architecture.pre_norm else self.norm(x)[0]).view_as(hidden)
 
     def mix(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _expand(self, x: Tensor) -> Tensor:
-        result = Expand.apply(x, self.in_weight, getattr(self, "in_bias", None), self.kernels, self.backlog)
-        for matrix, rows, columns in self._adapters["in_weight"]:
-            change = self._adapt(Expand.apply(x, getattr(self, columns.role), None, self.kernels, self.backlog))
-            change = Expand.apply(change, getattr(self, rows.role), None, self.kernels, self.backlog)
-            by_part = result.view(len(x), len(self.part), -1)[:, :, matrix.rows.start : matrix.rows.stop]
-            by_part += change.view_as(by_part)
-        return result
-
-    def _contract(self, y: Tensor) -> Tensor:
-        result = Contract.apply(y, self.out_weight, self.kernels, self.backlog)
-        for _, rows, columns in self._adapters["out_weight"]:
-            change = self._adapt(Contract.apply(y, getattr(self, rows.role), self.kernels, self.backlog))
-            result += Contract.apply(change, getattr(self, columns.role), self.kernels, self.backlog)
-        return result
-
-    def _adapt(self, narrow: Tensor) -> Tensor:
-        assert self.architecture.lora is not None
-        return narrow * self.architecture.lora.scale
+    def _linear(self, role: str) -> Linear:
+        (period, specs), lora = self._adapters[role], self.architecture.lora
+        adapters = [
+            Adapter(getattr(self, rows.role), getattr(self, columns.role), matrix.rows, period)
+            for matrix, rows, columns in specs
+        ]
+        return self.ops.linear(getattr(self, role), adapters, lora.scale if lora else 1.0)
 
 
 class Attention(_HalfBlock):
+    rotary_table: RotaryTable | None = None
+
     @property
     def window(self) -> int | None:
         return self.architecture.window(int(self.name.partition(".")[2]))
@@ -138,47 +123,49 @@ class Attention(_HalfBlock):
         return self.attend(*self.split_heads(x, 0)).to(x.dtype)
 
     def split_heads(self, x: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values as [samples, length, heads, head size], for the positions from `start`."""
-        architecture, queries = self.architecture, self.architecture.queries_per_head
-        by_head = (x.float() if self.kernels.widen else x).unflatten(2, (len(self.part), queries + 2, -1))
-        # Splitting before any transpose lets the backward pass join the gradients in their final layout.
-        query, key, value = (part.flatten(2, 3) for part in by_head.split([queries, 1, 1], 3))
-        if architecture.rotary is None:
-            return query, key, value
-        query, key = rotate(architecture.rotary, start, query, key)
-        return query, key, value.contiguous()  # A view would keep the unrotated ones alive too.
+        """Returns queries, keys and values as [samples, length, heads, head size], for the positions from `start`."""
+        if self.rotary_table is None:
+            share_rotary_table([self], 0, x.device)
+        table = self.rotary_table.between(start, start + x.shape[1], x.device) if self.rotary_table else None
+        by_head = x.unflatten(2, (len(self.part), self.architecture.queries_per_head + 2, -1))
+        return self.ops.split_heads(by_head, self.optional("in_bias"), table)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rate = self.architecture.attention_dropout if self.training else 0.0
-        return causal_attention(query, key, value, self.window, rate, None if self.architecture.scale_scores else 1.0)
+        return self.ops.attention(query, key, value, self.window, rate, None if self.architecture.scale_scores else 1.0)
 
 
 class Mlp(_HalfBlock):
     def mix(self, x: Tensor) -> Tensor:
-        x, rate = _ACTIVATIONS[self.architecture.activation](x), self.architecture.activation_dropout
+        mixed = self.ops.activation(x.flatten(0, 1), self.optional("in_bias"), self.architecture.activation)
         # Partners hold different columns, so each draws a mask of its own.
-        return torch.native_dropout(x, rate, True)[0] if self.training and rate else x
+        mask = self.dropout_mask(mixed, self.architecture.activation_dropout, _UNSHARED)
+        return self.ops.dropout(mixed, mask).unflatten(0, x.shape[:2])
 
 
 class Head(_NormedUnit):
     weight: nn.Parameter
 
     def forward(self, hidden: Tensor, targets: Tensor, loss_scale: float = 1.0) -> Tensor:
-        loss = ChunkedLoss(self.weight, self.part, self.kernels, self.partners)
-        return loss(self.share_input(hidden, self.architecture.final_norm), targets.flatten(), loss_scale)
+        x, _ = self.share_input(hidden, self.architecture.final_norm)
+        return self.ops.loss(self.weight, self.part, self.partners)(x, targets.flatten(), loss_scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32 over this share's vocabulary, for inference."""
-        x = self.share_input(hidden, self.architecture.final_norm)
-        return expand(x, self.weight, None, torch.float32, self.kernels).unflatten(0, hidden.shape[:2])
+        x, _ = self.share_input(hidden, self.architecture.final_norm)
+        return self.ops.logits(x, self.weight).unflatten(0, hidden.shape[:2])
 
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_accurate": partial(F.gelu, approximate="tanh"),
-    "swiglu": SwiGlu.apply,
-}
+def share_rotary_table(units: Iterable[object], length: int, device: torch.device) -> None:
+    """Gives the attention units one table, made now for so many positions. It grows if more are asked for."""
+    attention = [unit for unit in units if isinstance(unit, Attention)]
+    if attention and (rotary := attention[0].architecture.rotary):
+        table = RotaryTable(rotary, attention[0].architecture.head_dim)
+        table.between(0, length, device)
+        for unit in attention:
+            unit.rotary_table = table
+
+
 _CLASSES = {"embed": Embedding, "attn": Attention, "mlp": Mlp, "head": Head}
 
 

@@ -7,7 +7,7 @@ from mpipe.hardware.kernels import Kernels
 from mpipe.model.architecture import Architecture
 from mpipe.model.layout import Share, unit_names
 from mpipe.model.partners import Partners
-from mpipe.model.units import build_unit
+from mpipe.model.units import build_unit, share_rotary_table
 from mpipe.model.weights import WeightSource
 
 
@@ -24,6 +24,7 @@ class LanguageModel(nn.Module):
                     values = weights.read(spec, range(spec.shape[0]))
                     made[spec.name] = nn.Parameter(values.to(torch.float32, copy=True).contiguous())
                 unit.bind(spec, made[spec.name])
+        share_rotary_table(units, 0, torch.device("cpu"))
         self.units = nn.ModuleList(units)
 
     def forward(self, ids: Tensor) -> Tensor:

@@ -1,11 +1,19 @@
 """What each optimizer keeps for a parameter and borrows to update it, as plain data that the planner can use."""
 
+from collections.abc import Collection
+
 from mpipe.config.settings import Optimizer
+from mpipe.hardware.kernels import Kernel
 from mpipe.model.layout import TensorSpec
 
 
 def momentum(options: Optimizer) -> float:
     return (0.99 if options.name == "nag" else 0.0) if options.momentum is None else options.momentum
+
+
+def has_fused_step(options: Optimizer, fused: Collection[Kernel]) -> bool:
+    """Such a step borrows no memory."""
+    return options.name in ("adam", "adamw") and "adam" in fused
 
 
 def state_names(options: Optimizer) -> tuple[str, ...]:

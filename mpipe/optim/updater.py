@@ -1,6 +1,6 @@
 """Applies an update rule to slots that lie on one device, whatever their types."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from mpipe.config.settings import Optimizer
+from mpipe.hardware.kernels import Kernel
 from mpipe.optim.adafactor import Adafactor
-from mpipe.optim.fused import FusedRule
+from mpipe.optim.elementwise import ElementwiseRule
+from mpipe.optim.footprint import has_fused_step
 from mpipe.optim.rounding import draw_noise, round_stochastically_
 from mpipe.optim.slot import Slot, Step
 
@@ -27,7 +29,7 @@ def squared_norm(gradients: Sequence[Tensor], chunk: int) -> float:
     return total.item()
 
 
-def update(slots: Sequence[Slot], options: Optimizer, step: Step, chunk: int) -> None:
+def update(slots: Sequence[Slot], options: Optimizer, step: Step, chunk: int, fused: Collection[Kernel] = ()) -> None:
     """`chunk` is the number of elements that are widened to fp32 at a time."""
     if not slots:
         return
@@ -35,7 +37,10 @@ def update(slots: Sequence[Slot], options: Optimizer, step: Step, chunk: int) ->
         for count in {counts.get(slot.spec.name) for slot in slots}:
             if count:
                 alike = [slot for slot in slots if counts.get(slot.spec.name) == count]
-                update(alike, options, step._replace(update=count, counts=None), chunk)
+                update(alike, options, step._replace(update=count, counts=None), chunk, fused)
+        return
+    if has_fused_step(options, fused):
+        ElementwiseRule(options, step).apply_fused_adam(slots)
         return
     device = slots[0].weight.device
 
@@ -56,9 +61,9 @@ def update(slots: Sequence[Slot], options: Optimizer, step: Step, chunk: int) ->
         for slot in slots:
             adafactor.apply(slot)
     elif slots[0].master.dtype == torch.float32:
-        FusedRule(options, step, device).apply(slots)
+        ElementwiseRule(options, step).apply(slots)
     else:
-        rule, (masters, grads) = FusedRule(options, step, device), torch.empty(2, chunk, device=device)
+        rule, (masters, grads) = ElementwiseRule(options, step), torch.empty(2, chunk, device=device)
         for part in (part for slot in slots for part in slot.split(chunk)):
             size = len(part.weight)
             widened = replace(part, master=masters[:size].copy_(part.weight), grad=grads[:size].copy_(part.grad))

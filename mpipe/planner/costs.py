@@ -10,18 +10,16 @@ from typing import NamedTuple
 from mpipe.config.settings import Precision
 from mpipe.model.layout import TOKEN_TABLE, runs_backward, unit_tensors
 from mpipe.model.stack import Stack
-from mpipe.optim.footprint import scratch_bytes
+from mpipe.optim.footprint import has_fused_step, scratch_bytes
 from mpipe.planner.plan import Shard
 from mpipe.planner.profile import ITEM_BYTES, Deferral, Link, Probe, Profile, UnitCost, Workload
-from mpipe.planner.sorts import Sort, example_of, kind_of_sort, sorts_of, width_of
+from mpipe.planner.sorts import Sort, example_of, kind_of_sort, sorts_of
 
 Site = tuple[Shard, ...]
 """The ranks that would run a stage together, with their shares."""
 
 # Scalars such as the running loss and the gradient norm's partial sums.
 _BOOKKEEPING_TENSORS, _BOOKKEEPING_BYTES = 8, 256
-# A fair guess at tokens between two of the head's small reductions. It only counts their latency.
-_HEAD_CHUNK_ROWS = 256
 # A CPU also copies a message out and back, and adds it up, on the cores that move it.
 _HOST_RING_FACTOR = 3
 
@@ -78,7 +76,7 @@ class Costs:
 
     def _unit_cost(self, shard: Shard, sort: Sort, size: int) -> UnitCost | None:
         device, workload = self.profile.devices[shard.rank], self.workload
-        cost = device.cost(Probe(sort, size, width_of(shard.share, sort)))
+        cost = device.cost(Probe.of(shard, sort, size))
         if cost is None or not workload.keeps_keys or kind_of_sort(sort) != "attn":
             return cost
         elements = 2 * size * workload.tokens_per_sample * len(shard.share.heads) * workload.decoder.head_dim
@@ -86,7 +84,7 @@ class Costs:
         return UnitCost(*cost[:2], *(bytes_ + kept for bytes_ in cost[2:]))
 
     def deferral(self, shard: Shard, sort: Sort, size: int) -> Deferral | None:
-        return self.profile.devices[shard.rank].deferrals.get(Probe(sort, size, width_of(shard.share, sort)))
+        return self.profile.devices[shard.rank].deferrals.get(Probe.of(shard, sort, size))
 
     def _unit_state(
         self, site: Site, shard: Shard, sort: Sort, state_share: float, present: frozenset[str] = frozenset()
@@ -109,11 +107,10 @@ class Costs:
             if state_share < 1:  # `ownership` rounds to whole rows.
                 owned = min(owned, math.ceil(owned * state_share) + (len(site) > 1))
             optimizer = sum(map(aligned, workload.optimizer_tensors(spec, owned, device.precision)))
-            learning = rows * spec.row_size * spec.trained
-            weight, gradient = (
-                aligned(workload.weight_bytes(spec, rows, device.precision)),
-                aligned(learning * gradient_item),
-            )
+            padded = spec.rows_in_memory(part, device.kernels.vocabulary_multiple)
+            weight = aligned(workload.weight_bytes(spec, padded, device.precision))
+            gradient = aligned(padded * spec.row_size * gradient_item) if spec.trained else 0
+            learning = rows * spec.row_size if spec.trained else 0
             states.append((State(weight, gradient, optimizer, learning, owned * spec.row_size), 1))
         return State.total(states) if states else State()
 
@@ -135,7 +132,9 @@ class Costs:
         ring *= _HOST_RING_FACTOR if any(device.is_cpu for device in devices) else 1
         ring_back = ring if backward else 0.0
         if sort == "head":
-            chunks = math.ceil(size * self.workload.tokens_per_sample / _HEAD_CHUNK_ROWS)
+            chunks = math.ceil(
+                size * self.workload.tokens_per_sample / (site[0].loss_chunk or devices[0].kernels.loss_chunk)
+            )
             return forward + 2 * chunks * steps * link.latency_seconds, backward + ring_back
         mask = link.seconds(self.workload.hidden_elements(size)) if self.workload.decoder.dropout else 0.0
         return forward + ring + mask, backward + (0.0 if sort == "embed" else ring_back)
@@ -177,13 +176,15 @@ class Costs:
 
     def fixed_bytes(self, rank: int) -> int:
         device = self.profile.devices[rank]
-        return device.fixed_bytes + _BOOKKEEPING_TENSORS * max(device.alignment, _BOOKKEEPING_BYTES)
+        bookkeeping = _BOOKKEEPING_TENSORS * max(device.alignment, _BOOKKEEPING_BYTES)
+        return device.fixed_bytes + bookkeeping + self.workload.rotary_table_bytes
 
     def step_bytes(self, rank: int, updated: Iterable[Sort], shares_parameters: bool) -> int:
         """Scratch space after the last backward pass, when no activations are left. `updated`: on the device."""
         device, workload = self.profile.devices[rank], self.workload
         chunk = workload.chunk_elements(device.chunk_elements)
         norm = chunk * (workload.gradient_precision(device.precision) != "fp32")  # It widens a quarter of a chunk.
+        updated = () if has_fused_step(workload.optimizer, device.kernels.fused) else updated
         updates = (self.scratch_bytes(sort, device.precision, chunk, device.alignment) for sort in updated)
         return max(norm, 4 * workload.bucket_elements * shares_parameters, *updates)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from mpipe.model.layout import Share
@@ -14,6 +14,8 @@ class Shard:
 
     rank: int
     share: Share
+    loss_chunk: int | None = None
+    """The tokens whose logits exist at once, if it has the head. None: the device's least."""
 
 
 Place = Literal["resident", "optimizer", "streamed"]
@@ -76,6 +78,15 @@ class Replica:
 
     def micro_batches(self, samples: int) -> int:
         return math.ceil(samples / self.micro_batch_size)
+
+    def with_loss_chunk(self, tokens: int) -> "Replica":
+        """Sets it for the ranks that have the head, in all of their stages."""
+
+        def changed(stage: Stage) -> Stage:
+            return replace(stage, shards=tuple(replace(shard, loss_chunk=tokens) for shard in stage.shards))
+
+        last = self.stages[-1].ranks
+        return replace(self, stages=tuple(changed(each) if each.ranks == last else each for each in self.stages))
 
     def can_defer(self, stage: Stage) -> bool:
         """A streamed unit's gradient goes home as soon as its backward pass ends."""

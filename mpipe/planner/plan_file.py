@@ -15,7 +15,8 @@ from mpipe.planner.costs import Costs
 from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage
 from mpipe.planner.predict import Forecast
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `loss_chunk` and no `kernels`, and is read as it is."""
 _AXES = ("heads", "ffn", "vocab")
 _Range = tuple[NonNegativeInt, NonNegativeInt]
 
@@ -37,10 +38,12 @@ class _RankEntry(_Entry):
     offload_optimizer: list[str] | None = None
     stream: list[str] | None = None
     deferred: NonNegativeInt = 0
+    loss_chunk: PositiveInt | None = None
     replica: NonNegativeInt = 0
     share: _ShareEntry | None = None
     name: Any = None
     precision: Any = None
+    kernels: Any = None
     budget_bytes: Any = None
     peak_bytes: Any = None
     offloaded_bytes: Any = None
@@ -76,6 +79,7 @@ def to_document(plan: Plan, forecast: Forecast, costs: Costs) -> dict[str, Any]:
             "device": device.label,
             "name": device.name,
             "precision": device.precision,
+            "kernels": sorted(device.kernels.fused),
             "budget_bytes": device.budget_bytes,
             "peak_bytes": predicted.peak_bytes,
             "offloaded_bytes": predicted.offloaded_bytes,
@@ -93,6 +97,8 @@ def to_document(plan: Plan, forecast: Forecast, costs: Costs) -> dict[str, Any]:
         entry = ranks[shard.rank]
         entry["units"] += stage.units
         entry["deferred"] = stage.deferred
+        if shard.loss_chunk:
+            entry["loss_chunk"] = shard.loss_chunk
         for key, chosen in zip(
             ("recompute", "offload_optimizer", "stream"), (stage.recompute, *stage.residency(shard))
         ):
@@ -211,8 +217,10 @@ def _shards(unit: str, holders: dict[int, _RankEntry], architecture: Model) -> t
     whole, ranks = Share.whole(architecture), " and ".join(map(str, holders))
     if len(holders) > 1 and not all(entry.share for entry in holders.values()):
         raise ValueError(f"there is an overlap: ranks {ranks} all have {unit}, without a share each")
+    # The ranks of a stage all-reduce once for each chunk, so one size holds for them all.
+    chunk = min((entry.loss_chunk for entry in holders.values() if entry.loss_chunk), default=None)
     shards = tuple(
-        Shard(rank, Share(*(range(*getattr(entry.share, axis)) for axis in _AXES)) if entry.share else whole)
+        Shard(rank, Share(*(range(*getattr(entry.share, axis)) for axis in _AXES)) if entry.share else whole, chunk)
         for rank, entry in holders.items()
     )
     for axis in _AXES:

@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mpipe.config.settings import Optimizer, Precision
+from mpipe.hardware.kernels import Kernels
 from mpipe.model.architecture import Architecture
 from mpipe.model.layout import Model, TensorSpec, count_parameters, model_tensors
 from mpipe.model.stack import Stack
 from mpipe.optim.footprint import state_shapes
-from mpipe.planner.sorts import Sort
+from mpipe.planner.plan import Shard
+from mpipe.planner.sorts import Sort, width_of
 
 ITEM_BYTES: dict[Precision, int] = {"fp32": 4, "fp16": 2, "bf16": 2}
 
@@ -49,6 +51,11 @@ class Workload:
 
     def hidden_elements(self, micro_batch_size: int) -> int:
         return micro_batch_size * self.tokens_per_sample * self.decoder.dim
+
+    @property
+    def rotary_table_bytes(self) -> int:
+        has_table = isinstance(self.architecture, Architecture) and self.architecture.rotary
+        return 4 * self.tokens_per_sample * self.decoder.head_dim if has_table else 0
 
     def weight_precision(self, precision: Precision) -> Precision:
         """A user's layers keep fp32 weights, and compute under autocast."""
@@ -147,6 +154,12 @@ class Probe(NamedTuple):
     micro_batch_size: int
     width: int
     """Heads, FFN columns or vocabulary rows."""
+    loss_chunk: int = 0
+    """For the head, where a plan sets one."""
+
+    @staticmethod
+    def of(shard: Shard, sort: Sort, size: int) -> "Probe":
+        return Probe(sort, size, width_of(shard.share, sort), shard.loss_chunk or 0 if sort == "head" else 0)
 
 
 class HostCosts(NamedTuple):
@@ -184,12 +197,13 @@ class DeviceProfile:
     jitter: float = 0.0
     """How far one pass usually is from the typical one, as a share of it."""
     deferrals: Mapping[Probe, Deferral] = field(default_factory=dict)
+    kernels: Kernels = field(default_factory=Kernels)
 
     def cost(self, probe: Probe) -> UnitCost | None:
         """Interpolated between the widths that were measured. None if it is beyond them."""
         if probe in self.costs:
             return self.costs[probe]
-        known = sorted(other for other in self.costs if other[:2] == probe[:2])
+        known = sorted(other for other in self.costs if other._replace(width=probe.width) == probe)
         above = bisect_left(known, probe)
         if above == len(known):
             return None

@@ -12,13 +12,27 @@ from mpipe.sizes import format_bytes
 
 def describe_plan(plan: Plan, forecast: Forecast, costs: Costs) -> str:
     workload, devices = costs.workload, costs.profile.devices
-    work = [["rank", "device", "type", "replica", "units", "share", "recomputed", "offloaded", "deferred", "busy"]]
+    work = [
+        [
+            "rank",
+            "device",
+            "type",
+            "replica",
+            "units",
+            "share",
+            "recomputed",
+            "offloaded",
+            "deferred",
+            "loss chunk",
+            "busy",
+        ]
+    ]
     memory = [["rank", "peak", "budget", *Memory._fields, "on the host"]]
     for rank, (device, predicted) in enumerate(zip(devices, forecast.ranks)):
         own = [(replica, stage, shard) for replica, stage, shard in plan.placements() if shard.rank == rank]
         name = [str(rank), f"{device.label} ({device.name})", device.precision]
         if not own:
-            work.append([*name, "", "none: left out", "", "", "", "", ""])
+            work.append([*name, "", "none: left out", "", "", "", "", "", ""])
             continue
         replica, first, shard = own[0]
         units = [unit for _, stage, _ in own for unit in stage.units]
@@ -35,6 +49,7 @@ def describe_plan(plan: Plan, forecast: Forecast, costs: Costs) -> str:
                 f"{recomputed} of {len(units)}",
                 _offloaded(plan.residency(rank)),
                 str(first.deferred or ""),
+                str(shard.loss_chunk or ""),
                 f"{predicted.busy:.0%}",
             ]
         )

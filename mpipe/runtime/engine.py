@@ -20,6 +20,7 @@ from mpipe.model.decoding import Cache
 from mpipe.model.layout import Share
 from mpipe.model.partners import Partners
 from mpipe.model.stack import Stack
+from mpipe.model.units import share_rotary_table
 from mpipe.optim.slot import Step
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan import Plan, Replica
@@ -53,6 +54,11 @@ class Gradients:
     non_finite_ranks: Sequence[int]
 
 
+def _share_of_each(batch: Batch | Batches) -> float:
+    """Returns one token's weight in the mean. A batch in which none counts has a loss and gradients of zero."""
+    return 1 / batch.token_count if batch.token_count else 0.0
+
+
 def _ignore(_: object) -> None:
     pass
 
@@ -81,10 +87,11 @@ class Engine:
             if shard.rank == world.rank:
                 self._replica = replica
                 partners = TensorParallel(transport, stage.ranks) if len(stage.shards) > 1 else Partners()
-                kernels = device.traits.kernels(precision)
+                kernels = device.traits.kernels(precision, shard.loss_chunk)
                 built = [build_unit(name, shard.share, DTYPES[precision], kernels, partners) for name in stage.units]
                 units[replica.stages.index(stage)] = built
         self.units = [unit for own in units.values() for unit in own]
+        share_rotary_table(self.units, workload.tokens_per_sample, device.torch_device)
         gradient_dtype, residency = DTYPES[workload.gradient_precision(precision)], plan.residency(world.rank)
         stored, model = [DTYPES[workload.weight_precision(each)] for each in precisions], workload.architecture
         self.parameters = Parameters(self.units, device, stored[world.rank], gradient_dtype, residency)
@@ -139,9 +146,11 @@ class Engine:
         if any(stopped):
             return None
         # The losses were summed, not averaged, so micro-batches and replicas weigh in by their tokens.
-        factor = 1 / (loss_scale * batch.token_count)
+        share = _share_of_each(batch)
         non_finite = [rank for rank, square in enumerate(squares) if not math.isfinite(square)]
-        return Gradients(sum(losses) / batch.token_count, math.sqrt(sum(squares)) * factor, factor, non_finite)
+        return Gradients(
+            sum(losses) * share, math.sqrt(sum(squares)) * share / loss_scale, share / loss_scale, non_finite
+        )
 
     def first_not_finite(self, batch: Batch | Batches, seed: int, loss_scale: float) -> tuple[str, bool, int] | None:
         """Runs the batch again. The unit where the trouble starts, whether in the backward pass, and its rank."""
@@ -182,7 +191,7 @@ class Engine:
         """Nats a token, or None if a rank was asked to stop."""
         loss = self._run(batch, 0, 1.0, False, progress)
         stopped, losses = self._world.gather_numbers([loss is None, loss or 0.0])
-        return None if any(stopped) else sum(losses) / batch.token_count
+        return None if any(stopped) else sum(losses) * _share_of_each(batch)
 
     def next_logits(self, ids: Sequence[int], cache: Cache | None) -> Tensor | None:
         """On the host, for the token after these and those in the cache. None if a rank was asked to stop."""

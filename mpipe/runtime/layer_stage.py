@@ -10,9 +10,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from mpipe.data.collated import Batches
 from mpipe.hardware.device import Device
-from mpipe.model.functions import is_finite
 from mpipe.model.layer_unit import LayerUnit
 from mpipe.model.layers import Value, mapped, seed_all, tensors_of
+from mpipe.ops.gradients import is_finite
 from mpipe.runtime.stage import Member, Pass
 from mpipe.seeds import derive_seed
 

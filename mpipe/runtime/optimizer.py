@@ -15,7 +15,7 @@ from mpipe.runtime.host_update import HostUpdate
 class RankOptimizer:
     def __init__(self, slots: Mapping[Place, list[Slot]], workload: Workload, device: Device) -> None:
         self._options, self._host_chunk = workload.optimizer, workload.host_chunk_elements
-        self._chunk = workload.chunk_elements(device.traits.chunk_elements)
+        self._chunk, self._fused = workload.chunk_elements(device.traits.chunk_elements), device.traits.fused
         self._resident, self._offloaded, self._streamed = (slots.get(place, []) for place in get_args(Place))
         self._host_update = HostUpdate(self._offloaded, workload, device)
 
@@ -25,7 +25,8 @@ class RankOptimizer:
         return at_home + squared_norm([slot.grad for slot in self._resident + self._offloaded], self._chunk)
 
     def step(self, step: Step) -> None:
-        update(self._resident, self._options, step, self._chunk)  # First, so that a card does it meanwhile.
+        # First, so that a card does it meanwhile.
+        update(self._resident, self._options, step, self._chunk, self._fused)
         with on_host():
             update(self._streamed, self._options, step, self._host_chunk)
         self._host_update.apply(step)

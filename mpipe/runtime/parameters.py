@@ -51,12 +51,7 @@ class Parameters:
                 if place == "streamed":
                     used, home = (self.streamer.views(unit, spec, on_device) for on_device in (True, False))
                 else:
-                    shape, own_type = (
-                        (len(spec.rows(unit.part)), *spec.shape[1:]),
-                        getattr(torch, spec.buffer_type or "", dtype),
-                    )
-                    weight = torch.zeros(shape, dtype=own_type, device=device.torch_device)
-                    used = home = (weight, torch.zeros_like(weight, dtype=gradient_dtype) if spec.trained else None)
+                    used = home = _allocate(spec, unit.part, device, dtype, gradient_dtype)
                 made[spec.name] = (
                     used[0].view(unit.shape_of(spec)) if spec.buffer_type else _parameter(*used, unit.shape_of(spec))
                 )
@@ -115,6 +110,17 @@ class Parameters:
     def _rows(self, piece: Piece, held: Tensor | None) -> Tensor:
         assert held is not None
         return held.narrow(0, piece.rows.start - self._held[piece.spec.name].rows.start, len(piece.rows))
+
+
+def _allocate(
+    spec: TensorSpec, part: range, device: Device, dtype: torch.dtype, gradient_dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    shape = (spec.rows_in_memory(part, device.traits.vocabulary_multiple), *spec.shape[1:])
+
+    def zeros(dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device.torch_device)[: len(spec.rows(part))]
+
+    return zeros(getattr(torch, spec.buffer_type or "", dtype)), zeros(gradient_dtype) if spec.trained else None
 
 
 def _parameter(weight: Tensor, gradient: Tensor | None, shape: tuple[int, ...]) -> nn.Parameter:

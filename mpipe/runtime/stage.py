@@ -12,11 +12,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from mpipe.data.collated import Batches
 from mpipe.data.samples import Batch
 from mpipe.hardware.device import Device
-from mpipe.model.backlog import Product
 from mpipe.model.decoding import Cache, decode
-from mpipe.model.functions import is_finite
 from mpipe.model.layout import runs_backward
 from mpipe.model.units import Embedding, Head, Unit
+from mpipe.ops.gradients import Product, is_finite
 from mpipe.seeds import derive_seed
 
 
@@ -117,7 +116,7 @@ class StageRunner:
             with self._around_unit(unit):
                 for (_, work, parcel), own in zip(group, records):
                     # The search for the unit where a gradient goes wrong needs it at once.
-                    with unit.backlog.collecting(products if defers and work.non_finite is None else None):
+                    with unit.ops.deferred.collecting(products if defers and work.non_finite is None else None):
                         self._backward_unit(unit, work, parcel, own.pop())
 
     def catch_up(self) -> None:

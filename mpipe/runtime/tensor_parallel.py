@@ -35,13 +35,11 @@ class TensorParallel(Partners):
     def max_(self, values: Tensor) -> None:
         self._transport.all_reduce(values, self._ranks, dist.ReduceOp.MAX)
 
-    def dropout(self, x: Tensor, rate: float) -> Tensor:
+    def draw_mask_(self, kept: Tensor, rate: float) -> None:
         """The first rank draws the mask for all, since equal seeds give other numbers on other GPU models."""
-        kept = torch.empty_like(x, dtype=torch.bool)
         if self._transport.rank == self._ranks[0]:
-            kept.bernoulli_(1 - rate)
+            super().draw_mask_(kept, rate)
         self._transport.broadcast(kept.view(torch.uint8), self._ranks[0], self._ranks).wait()
-        return _ApplyMask.apply(x, kept, 1 / (1 - rate))
 
 
 class _FanOut(Function):
@@ -66,17 +64,3 @@ class _Combine(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
-
-
-class _ApplyMask(Function):
-    """Allocates what `native_dropout` does, so a unit's measured sizes hold with partners too."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, kept: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(kept)
-        ctx.scale = scale
-        return (x * kept).mul_(scale)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return (grad * ctx.saved_tensors[0]).mul_(ctx.scale), None, None

@@ -22,7 +22,7 @@ from mpipe.hardware.cuda import CudaDevice
 from mpipe.hardware.meter import on_host
 from mpipe.journal import Journal
 from mpipe.measure import live
-from mpipe.model import functions, loss, units
+from mpipe.ops import gradients, linear, loss
 from mpipe.planner import correction, search
 from mpipe.runtime import executor, link_check, stage
 from mpipe.runtime.engine import Engine
@@ -49,7 +49,7 @@ def slow(rank, stop, slow_rank, times):
                 real(*arguments)
         return real(*arguments)
 
-    names = [(module, name, repeated) for module in (functions, loss) for name in ("expand", "contract")]
+    names = [(module, name, repeated) for module in (linear, loss) for name in ("expand", "contract")]
     return _wrapped(rank == slow_rank, *names)
 
 
@@ -82,9 +82,23 @@ def other_card(rank, stop):
     def rounded(real, *arguments, **options):
         return real(*arguments, **options) * (1 + 2**-20 * (rank == 1))
 
-    return _wrapped(
-        True, (stage, "derive_seed", salted), (functions, "contract", rounded), (units.F, "layer_norm", rounded)
-    )
+    def normed(real, *arguments):
+        result, *statistics = real(*arguments)
+        return rounded(lambda: result), *statistics
+
+    others = ((stage, "derive_seed", salted), (linear, "contract", rounded), (torch, "native_layer_norm", normed))
+    return _wrapped(True, *others)
+
+
+@contextmanager
+def kernels_by_rank(rank, stop, *choices):
+    """As when only one of two different cards passes the trials. The two also draw and round differently."""
+
+    def own(real, device, precision, choice):
+        return real(device, precision, choices[rank])
+
+    with other_card(rank, stop), _wrapped(True, (live, "choose_kernels", own)):
+        yield
 
 
 def types_by_rank(rank, stop, *precisions):
@@ -122,7 +136,7 @@ def overflow(rank, stop, bad_rank, attempts):
             grads[:] = [real(parameter)]
         return real(parameter)
 
-    return _wrapped(rank == bad_rank, (Sharing, "sum_gradients", poisoned), (functions, "gradient_of", noted))
+    return _wrapped(rank == bad_rank, (Sharing, "sum_gradients", poisoned), (gradients, "gradient_of", noted))
 
 
 def interrupt(rank, stop, signalled_rank, after_units):

@@ -42,11 +42,26 @@ def expand(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, k
 def contract(y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
     """`y @ weight`: from [tokens, rows] to [tokens, dim]."""
     if not kernels.widen:
-        return _onednn_linear(y, weight.T, None) if _suits_onednn(y, weight, kernels) else y @ weight
+        result = _onednn_linear(y, weight.T, None) if _suits_onednn(y, weight, kernels) else y @ weight
+        return result.to(weight.dtype)  # A caller's autocast may have chosen another.
     result = y.new_zeros(len(y), weight.shape[1], dtype=torch.float32)
     for rows in _row_blocks(weight, kernels.block_elements):
         result.addmm_(y[:, rows].float(), weight[rows].float())
     return result.to(weight.dtype)
+
+
+def add_expanded_(total: Tensor, x: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
+    """`total += x @ weight.T`, within the product where the device can."""
+    if kernels.widen or _suits_onednn(x, weight, kernels):
+        return total.add_(expand(x, weight, None, total.dtype, kernels))
+    return total.addmm_(x, weight.T)
+
+
+def add_contracted_(total: Tensor, y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
+    """`total += y @ weight`, within the product where the device can."""
+    if kernels.widen or _suits_onednn(y, weight, kernels):
+        return total.add_(contract(y, weight, kernels))
+    return total.addmm_(y, weight)
 
 
 def accumulate(grad: Tensor, y: Tensor, x: Tensor, kernels: Kernels) -> None:
@@ -60,13 +75,8 @@ def accumulate(grad: Tensor, y: Tensor, x: Tensor, kernels: Kernels) -> None:
                 grad[rows].add_(y[:, rows].float().T @ wide)
     elif grad.dtype == x.dtype:
         grad.addmm_(y.T, x)
+    elif "fp32_accumulation" in kernels.fused:
+        torch.addmm(grad, y.T, x, out_dtype=torch.float32, out=grad)
     else:
         for rows in _row_blocks(grad, kernels.block_elements):
             grad[rows].add_(y[:, rows].T @ x)
-
-
-def gradient_of(parameter: Tensor) -> Tensor:
-    """The buffer that a parameter's gradient is summed into."""
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad

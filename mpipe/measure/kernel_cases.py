@@ -1,0 +1,154 @@
+"""For each kernel, a small piece of training that can run with it or without it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from mpipe.config.settings import Optimizer
+from mpipe.hardware.kernels import Kernel, Kernels
+from mpipe.model.architecture import Rotary
+from mpipe.model.layout import TensorSpec
+from mpipe.model.partners import Partners
+from mpipe.model.positions import RotaryTable
+from mpipe.ops.activation import Name
+from mpipe.ops.interface import Ops
+from mpipe.ops.loss import cross_entropy_
+from mpipe.ops.products import accumulate
+from mpipe.ops.residual import Mask
+from mpipe.optim.slot import Slot, Step
+from mpipe.optim.updater import update
+
+Case = Callable[[Kernels], list[Tensor]]
+"""Runs forward and backward on the same inputs each time, and returns every result and gradient."""
+
+
+class Cases:
+    """No size fills a whole number of tiles, so every mask is tried. The small ones are for the interpreter."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, is_small: bool) -> None:
+        self._device, self._dtype, self._generator = device, dtype, torch.Generator(device).manual_seed(0)
+        self._rows, self._width, self._length = (11, 48, 16) if is_small else (4093, 4080, 1024)
+
+    def of(self, kernel: Kernel) -> Case:
+        makers: dict[Kernel, Callable[[], Case]] = {
+            "rms_norm": partial(self._norm, has_bias=False),
+            "layer_norm": partial(self._norm, has_bias=True),
+            "swiglu": partial(self._activation, "swiglu"),
+            "gelu": partial(self._activation, "gelu", "gelu_accurate"),
+            "rotary": self._rotary,
+            "residual": self._residual,
+            "cross_entropy": self._cross_entropy,
+            "adam": self._adam,
+            "fp32_accumulation": self._accumulation,
+            "flash_window": partial(self._attention, window=self._length // 4),
+            "cudnn_attention": partial(self._attention, window=None),
+        }
+        return makers[kernel]()
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._device, dtype=self._dtype)
+
+    def _differentiated(
+        self, forward: Callable[..., tuple[Tensor, ...]], inputs: list[Tensor], weights: list[Tensor]
+    ) -> Case:
+        """`forward` takes the operations, then copies of the inputs, then the weights."""
+        upstream: list[Tensor] = []
+
+        def run(kernels: Kernels) -> list[Tensor]:
+            leaves, parameters = [x.detach().requires_grad_() for x in inputs], list(map(_parameter, weights))
+            with torch.enable_grad():
+                results = forward(Ops(kernels), *(leaf.clone() for leaf in leaves), *parameters)
+            if not upstream:
+                upstream.extend(self._random(*result.shape).to(result.dtype) for result in results)
+            torch.autograd.backward(results, upstream)
+            gradients = [each.grad for each in (*leaves, *parameters)]
+            return [each.detach() for each in (*results, *gradients) if each is not None]
+
+        return run
+
+    def _norm(self, has_bias: bool) -> Case:
+        def forward(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+            return ops.norm(x, weight, bias if has_bias else None, 1e-5)
+
+        weights = [self._random(self._width), self._random(self._width)]
+        return self._differentiated(forward, [self._random(self._rows, self._width) + 1], weights)
+
+    def _activation(self, *names: Name) -> Case:
+        def forward(ops: Ops, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+            return tuple(ops.activation(x if name == names[-1] else x.clone(), bias, name) for name in names)
+
+        width = 2 * self._width if names == ("swiglu",) else self._width
+        return self._differentiated(forward, [self._random(self._rows, width)], [self._random(width)])
+
+    def _rotary(self) -> Case:
+        table = RotaryTable(Rotary(1e4, 0), 128).between(0, self._rows // 2, self._device)
+        x = self._random(2, len(table), self._width // 768 + 1, 6, 128)
+        bias = self._random(x[0, 0].numel())
+        return self._differentiated(lambda ops, x, bias: ops.split_heads(x, bias, table), [x], [bias])
+
+    def _residual(self) -> Case:
+        x, stream = (self._random(self._rows, self._width) for _ in range(2))
+        mask = Mask(self._random(*x.shape) > -1.3, 1 / 0.9)
+
+        def forward(ops: Ops, x: Tensor, stream: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+            return (ops.add_to_stream_(x, bias, mask, stream),)
+
+        return self._differentiated(forward, [x, stream], [self._random(self._width)])
+
+    def _cross_entropy(self) -> Case:
+        logits = 3 * self._random(self._length // 2, 8 * self._width)
+        vocab = range(7, logits.shape[1])
+        targets = torch.randint(vocab.start, vocab.stop, (len(logits),), generator=self._generator, device=self._device)
+        targets[::5] = -100
+
+        def run(kernels: Kernels) -> list[Tensor]:
+            own = logits.to(self._dtype if "cross_entropy" in kernels.fused else torch.float32, copy=True)
+            loss = cross_entropy_(own, targets, vocab, 128.0, Partners(), kernels)
+            return [loss, own.to(self._dtype)]
+
+        return run
+
+    def _adam(self) -> Case:
+        """Takes a matrix and two vectors, as a unit has: in fp32, with a master copy, and without one."""
+        shapes = [(self._rows // 2, self._width), (self._width,), (self._width,)]
+        values = [(self._random(*shape), self._random(*shape)) for shape in shapes]
+        options = Optimizer.model_validate({"_name": "adamw", "weight_decay": 0.1})
+        types = dict.fromkeys([(torch.float32, torch.float32), (self._dtype, torch.float32), (self._dtype,) * 2])
+
+        def run(kernels: Kernels) -> list[Tensor]:
+            results = []
+            for dtype, master_dtype in types:
+                slots = []
+                for weight, grad in values:
+                    own = (weight.to(dtype, copy=True), grad.to(master_dtype, copy=True))
+                    slots.append(
+                        Slot.around(TensorSpec("", "", weight.shape), *own, options, master_dtype, self._device)
+                    )
+                update(slots, options, Step(3, 0.5, 0.25, seed=0), values[0][0].numel(), kernels.fused)
+                results += [tensor for slot in slots for tensor in (slot.weight, *slot.state.values())]
+            return results
+
+        return run
+
+    def _accumulation(self) -> Case:
+        y, x = (self._random(self._length, self._width) for _ in range(2))
+
+        def run(kernels: Kernels) -> list[Tensor]:
+            total = torch.full((self._width, self._width), self._length**0.5, device=self._device)
+            accumulate(total, y, x, kernels)
+            return [total]
+
+        return run
+
+    def _attention(self, window: int | None) -> Case:
+        inputs = [self._random(4, self._length, heads, 128) for heads in (16, 4, 4)]
+        return self._differentiated(lambda ops, *own: (ops.attention(*own, window, 0.0, None),), inputs, [])
+
+
+def _parameter(values: Tensor) -> nn.Parameter:
+    parameter = nn.Parameter(values)
+    parameter.grad_dtype = torch.float32
+    parameter.grad = torch.zeros_like(values, dtype=torch.float32)
+    return parameter

@@ -1,0 +1,61 @@
+"""All that model code may ask of a device. It names no library, kernel or type to compute in."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mpipe.hardware.kernels import Kernels
+from mpipe.ops.activation import Activation, Name
+from mpipe.ops.attention import causal_attention
+from mpipe.ops.embedding import Lookup
+from mpipe.ops.gradients import DeferredGradients
+from mpipe.ops.linear import Adapter, Linear
+from mpipe.ops.loss import AllReduce, ChunkedLoss
+from mpipe.ops.norm import Norm
+from mpipe.ops.products import expand
+from mpipe.ops.residual import Dropout, Mask, Residual
+from mpipe.ops.rotary import SplitHeads
+
+
+class Ops:
+    """Each operation adds its weight gradients straight into their buffers. Activations are [tokens, width]."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels, self.deferred = kernels, DeferredGradients()
+
+    def lookup(self, ids: Tensor, table: Tensor) -> Tensor:
+        return Lookup.apply(ids, table)
+
+    def linear(self, weight: Tensor, adapters: Sequence[Adapter] = (), scale: float = 1.0) -> Linear:
+        return Linear(weight, adapters, scale, self._kernels, self.deferred)
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+        """Returns RMSNorm or, with a bias, LayerNorm, and then `x` again, for use as the residual stream."""
+        return Norm.apply(x, weight, bias, eps, self._kernels)
+
+    def activation(self, x: Tensor, bias: Tensor | None, name: Name) -> Tensor:
+        """`bias` is that of the column-parallel layer that made `x`, and gets its gradient here."""
+        return Activation.apply(x, bias, name, self._kernels)
+
+    def split_heads(self, x: Tensor, bias: Tensor | None, table: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns queries, keys and values in the type that attention computes in. `SplitHeads` has the shapes."""
+        return SplitHeads.apply(x.float() if self._kernels.widen else x, bias, table, self._kernels)
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float, scale: float | None
+    ) -> Tensor:
+        return causal_attention(query, key, value, window, dropout, scale, self._kernels)
+
+    def dropout(self, x: Tensor, mask: Mask) -> Tensor:
+        return x if mask.kept is None else Dropout.apply(x, mask)
+
+    def add_to_stream_(self, x: Tensor, bias: Tensor | None, mask: Mask, stream: Tensor) -> Tensor:
+        """Returns `stream + dropout(x + bias)`, in the place of `x`."""
+        return Residual.apply(x, bias, mask, stream, self._kernels)
+
+    def loss(self, weight: Tensor, vocab: range, group: AllReduce) -> ChunkedLoss:
+        return ChunkedLoss(weight, vocab, self._kernels, group)
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        return expand(x, weight, None, torch.float32, self._kernels)

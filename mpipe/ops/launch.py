@@ -1,0 +1,88 @@
+"""Launches Triton kernels by name, so that Triton is imported only when one really runs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mpipe.hardware.meter import on_host
+
+TILE_ROWS, TILE_COLUMNS = 8, 256
+"""Element-wise kernels use one tile for every shape, so a new shape compiles nothing."""
+SUMMED_TILES = 8
+"""A program that also sums a bias's gradient goes down this many tiles."""
+_SUM_ROWS, _SUM_COLUMNS = 32, 32
+
+
+class Launch(NamedTuple):
+    kernel: str
+    """Its module in `mpipe.ops.fused`, and its name."""
+    programs: int
+    arguments: dict[str, Any]
+    """With Triton's own options, such as `num_warps`."""
+    again: Sequence[Tensor | None]
+    """Each tensor among the arguments is read or written once, and these once more."""
+
+    @property
+    def moved_bytes(self) -> int:
+        """What goes to and from the device's memory. Vectors and tables that all programs read stay in its cache."""
+        tensors = (each for each in (*self.arguments.values(), *self.again) if isinstance(each, Tensor))
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+    def run(self) -> None:
+        kernel = find_kernel(self.kernel)[(self.programs,)]
+        if next(iter(self.arguments.values())).is_cuda:
+            kernel(**self.arguments)
+            return
+        with on_host():  # The interpreter's views of the arguments are no part of a CPU worker's budget.
+            kernel(**self.arguments)
+
+
+_launchers: list[Callable[[Launch], None]] = [Launch.run]
+
+
+def launch(kernel: str, programs: int, again: Sequence[Tensor | None] = (), /, **arguments: Any) -> None:
+    """The first argument must be a tensor, and every tensor contiguous."""
+    arguments.setdefault("enable_fp_fusion", True)  # Triton's own default is about to change.
+    if programs:
+        _launchers[-1](Launch(kernel, programs, arguments, again))
+
+
+@contextmanager
+def intercepting(launcher: Callable[[Launch], None]) -> Iterator[None]:
+    """Hands every launch to `launcher` instead of running it."""
+    _launchers.append(launcher)
+    try:
+        yield
+    finally:
+        _launchers.pop()
+
+
+@cache
+def find_kernel(name: str) -> Any:
+    module, _, function = name.partition(".")
+    return getattr(import_module(f"mpipe.ops.fused.{module}"), function)
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def partial_sums(total: Tensor | None, count: int) -> Tensor | None:
+    """Makes a row for each program's part of a gradient. Atomic additions would not give the same bits twice."""
+    return None if total is None else total.new_empty(count, total.numel(), dtype=torch.float32)
+
+
+def add_partial_sums_(total: Tensor | None, partial: Tensor | None) -> None:
+    if partial is not None:
+        count, width = partial.shape
+        shape = {"count": count, "width": width, "ROWS": _SUM_ROWS, "COLUMNS": _SUM_COLUMNS}
+        launch("tiles.add_rows", blocks(width, _SUM_COLUMNS), [total], total=total, partial=partial, **shape)

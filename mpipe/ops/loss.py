@@ -1,0 +1,137 @@
+"""The output projection and cross entropy in one pass over chunks of tokens."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from mpipe.hardware.kernels import Kernels
+from mpipe.ops.gradients import gradient_of
+from mpipe.ops.launch import blocks, launch
+from mpipe.ops.products import accumulate, contract, expand
+
+_TILE = {"COLUMNS": 4096, "num_warps": 8}
+
+
+class AllReduce(Protocol):
+    """Reduces in place over the ranks that share the vocabulary."""
+
+    def sum_(self, values: Tensor) -> None: ...
+
+    def max_(self, values: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class ChunkedLoss:
+    """Summed cross entropy in nats. Negative targets are ignored. One chunk's logits exist at a time."""
+
+    weight: Tensor
+    vocab: range
+    kernels: Kernels
+    group: AllReduce
+
+    def __call__(self, x: Tensor, targets: Tensor, loss_scale: float) -> Tensor:
+        """With gradients on, `backward()` on the result yields those of `loss_scale` times the loss."""
+        if torch.is_grad_enabled():
+            return _LossWithGradient.apply(x, self, targets, loss_scale, self.weight)
+        return self.over_chunks(x, targets, None, loss_scale)
+
+    def over_chunks(self, x: Tensor, targets: Tensor, grad_x: Tensor | None, loss_scale: float) -> Tensor:
+        total = x.new_zeros((), dtype=torch.float32)
+        for start in range(0, len(x), self.kernels.loss_chunk):
+            rows = slice(start, start + self.kernels.loss_chunk)
+            total += self._chunk(x[rows], targets[rows], None if grad_x is None else grad_x[rows], loss_scale)
+        return total
+
+    def _chunk(self, x: Tensor, targets: Tensor, grad_x: Tensor | None, loss_scale: float) -> Tensor:
+        kernels, weight = self.kernels, self._padded(self.weight)
+        is_narrow = "cross_entropy" in kernels.fused and not kernels.widen
+        logits = expand(x, weight, None, x.dtype if is_narrow else torch.float32, kernels)
+        scale = None if grad_x is None else loss_scale
+        loss = cross_entropy_(logits, targets, self.vocab, scale, self.group, kernels)
+        if grad_x is not None:
+            logits = logits if kernels.widen else logits.to(x.dtype)
+            if self.weight.requires_grad:
+                accumulate(self._padded(gradient_of(self.weight)), logits, x, kernels)
+            grad_x.copy_(contract(logits, weight, kernels))
+        return loss
+
+    def _padded(self, matrix: Tensor) -> Tensor:
+        """Takes in the rows of zeros that follow it in memory. Tensor cores are slow on a size such as 50,257."""
+        multiple = self.kernels.vocabulary_multiple
+        return matrix.as_strided((blocks(len(matrix), multiple) * multiple, matrix.shape[1]), matrix.stride())
+
+
+class _LossWithGradient(Function):
+    """Takes both gradients while each chunk's logits are at hand, so they are neither kept nor redone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: ChunkedLoss, targets: Tensor, loss_scale: float, _: Tensor) -> Tensor:
+        grad_x = torch.empty_like(x)
+        ctx.save_for_backward(grad_x)
+        return loss.over_chunks(x, targets, grad_x, loss_scale)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0], None, None, None, None
+
+
+def cross_entropy_(
+    logits: Tensor, targets: Tensor, vocab: range, scale: float | None, group: AllReduce, kernels: Kernels
+) -> Tensor:
+    """Returns the summed loss and, given a `scale`, turns the logits into the gradient of so many times that.
+
+    The first columns are those of `vocab`, and the rest are padding. The eager form takes fp32 only. Both forms make
+    the same two all-reduces, so the ranks of a group need not use the same one.
+    """
+    is_fused, counted, columns = "cross_entropy" in kernels.fused, targets >= 0, targets - vocab.start
+    statistics = (_fused_statistics if is_fused else _eager_statistics_)(logits, columns, len(vocab))
+    own_largest, normaliser, target_logit = statistics
+    largest = own_largest.clone()
+    group.max_(largest)
+    rescale = (own_largest - largest).exp_()
+    normaliser.mul_(rescale)
+    group.sum_(statistics[1:])
+    if scale is not None:
+        factors = rescale.div_(normaliser).mul_(counted).mul_(scale)
+        if is_fused:
+            _fused_gradient_(logits, columns, len(vocab), own_largest, factors, float(scale))
+        else:
+            inside, here = _located(columns, len(vocab))
+            logits.mul_(factors[:, None]).scatter_add_(1, inside, here * -float(scale))
+    return largest.sub_(target_logit).add_(normaliser.log()).mul_(counted).sum()
+
+
+def _located(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Returns for each row a column that exists, and whether that is its target's."""
+    inside = columns[:, None].clamp(0, width - 1)
+    return inside, inside == columns[:, None]
+
+
+def _eager_statistics_(logits: Tensor, columns: Tensor, width: int) -> Tensor:
+    """Returns each row's largest logit, its sum of exponentials relative to that, and its target's logit or 0.
+
+    The logits become those exponentials.
+    """
+    if logits.shape[1] > width:
+        logits[:, width:] = -torch.inf
+    (inside, here), largest = _located(columns, width), logits.amax(1)
+    target_logit = (logits.gather(1, inside) * here)[:, 0]
+    return torch.stack([largest, logits.sub_(largest[:, None]).exp_().sum(1), target_logit])
+
+
+def _fused_statistics(logits: Tensor, columns: Tensor, width: int) -> Tensor:
+    result, shape = logits.new_empty(3, len(logits), dtype=torch.float32), {"width": width, "stride": logits.shape[1]}
+    launch("loss.statistics", len(logits), logits=logits, targets=columns, result=result, **shape, **_TILE)
+    return result
+
+
+def _fused_gradient_(
+    logits: Tensor, columns: Tensor, width: int, largest: Tensor, factors: Tensor, scale: float
+) -> None:
+    rows, stride = logits.shape
+    tensors = {"logits": logits, "targets": columns, "largest": largest, "factors": factors}
+    programs = rows * blocks(stride, _TILE["COLUMNS"])
+    launch("loss.gradient", programs, [logits], **tensors, scale=scale, width=width, stride=stride, **_TILE)

@@ -1,0 +1,77 @@
+"""Splits a projection into queries, keys and values, and rotates the first two by their positions.
+
+Feature i turns with feature i + size / 2, as in `transformers`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from mpipe.hardware.kernels import Kernels
+from mpipe.ops.gradients import add_column_sums_, gradient_if_trained
+from mpipe.ops.launch import SUMMED_TILES, add_partial_sums_, blocks, launch, next_power_of_two, partial_sums
+
+_TILE_ROWS = 16
+
+
+class SplitHeads(Function):
+    """From [samples, length, key-value heads, their queries + 2, size] to three of [samples, length, heads, size].
+
+    `table` has the fp32 cosines and sines as [length, 2, size / 2]. With None, nothing turns.
+    `bias` is already in `x`. Its gradient is summed here, while that of `x` is at hand.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, table: Tensor | None, kernels: Kernels) -> tuple[Tensor, ...]:
+        ctx.bias, ctx.table, ctx.shape, ctx.is_fused = bias, table, x.shape, "rotary" in kernels.fused
+        parts = _split(x)
+        if table is None:
+            return tuple(part.flatten(2, 3) for part in parts)
+        results = [x.new_empty(*x.shape[:2], part.shape[2] * part.shape[3], x.shape[4]) for part in parts]
+        if ctx.is_fused:
+            _launch(x.contiguous(), results, table, None, backward=False)
+        else:
+            _turn(parts, [result.view_as(part) for result, part in zip(results, parts)], table, 1)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, total = grads[0].new_empty(ctx.shape), gradient_if_trained(ctx.bias)
+        if ctx.is_fused:
+            _launch(grad_x, [grad.contiguous() for grad in grads], ctx.table, total, backward=True)
+        else:
+            _turn([grad.unflatten(2, (ctx.shape[2], -1)) for grad in grads], _split(grad_x), ctx.table, -1)
+            add_column_sums_(total, grad_x.flatten(2).flatten(0, 1))
+        return grad_x, None, None, None
+
+
+def _split(x: Tensor) -> list[Tensor]:
+    return list(x.split([x.shape[3] - 2, 1, 1], 3))
+
+
+def _turn(sources: list[Tensor], results: list[Tensor], table: Tensor | None, direction: int) -> None:
+    """Copies queries, keys and values, and turns the first two."""
+    turned = 0
+    if table is not None:
+        turned, (cos, sin) = 2, table.to(results[0].dtype)[:, None, None].unbind(3)
+        for source, result in zip(sources[:turned], results):
+            for own, other, half, sign in zip(
+                source.chunk(2, 4), source.chunk(2, 4)[::-1], result.chunk(2, 4), (-1, 1)
+            ):
+                torch.mul(own, cos, out=half).addcmul_(other, sin, value=sign * direction)
+    for source, result in zip(sources[turned:], results[turned:]):
+        result.copy_(source)
+
+
+def _launch(packed: Tensor, parts: list[Tensor], table: Tensor | None, total: Tensor | None, backward: bool) -> None:
+    samples, length, kv_heads, slots, size = packed.shape
+    steps = 1 if total is None else SUMMED_TILES
+    down = blocks(samples * length, _TILE_ROWS * steps)
+    sums = partial_sums(total, down)
+    tensors = {"packed": packed, **dict(zip(("query", "key", "value"), parts)), "table": table, "sums": sums}
+    shape = {"rows": samples * length, "length": length, "kv_heads": kv_heads, "QUERIES": slots - 2, "SIZE": size}
+    tile = {"ROWS": _TILE_ROWS, "COLUMNS": next_power_of_two(blocks(size, 2)), "STEPS": steps}
+    launch("rotary.turn", down * kv_heads * slots, **tensors, **shape, **tile, BACKWARD=backward)
+    add_partial_sums_(total, sums)

@@ -1,0 +1,113 @@
+"""Sliding-window attention on any device, a block of queries at a time, so that time and memory are linear."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+
+# CUDA's kernel copies a mask whose rows are not aligned.
+_MASK_ALIGNMENT = 16
+# A smaller block wastes launches, and a larger one computes more scores outside the window.
+_LEAST_BLOCK, _MOST_BLOCK = 256, 1024
+
+
+class _Block(NamedTuple):
+    places: tuple[slice, slice, slice]
+    """Along the length of the queries, keys and values."""
+    inputs: list[Tensor]
+    output: GradientEdge
+
+
+def banded_attention(
+    query: Tensor, key: Tensor, value: Tensor, reach: int, dropout: float, scale: float | None
+) -> Tensor:
+    """Each query sees `reach` keys, its own included. All tensors are [samples, length, heads, size]."""
+    learns = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+    attention = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
+    return _Banded.apply(query, key, value, reach, attention, learns)
+
+
+class _Banded(Function):
+    """Each block has a graph of its own. Autograd would make a gradient of the full length for every slice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, reach: int, attention: Callable[..., Tensor], learns: bool
+    ) -> Tensor:
+        result, ctx.blocks, ctx.shapes = query.new_empty(query.shape), [], (query.shape, key.shape, value.shape)
+        for places in _places(query.shape[1], key.shape[1], reach):
+            inputs = [x.detach()[:, own].requires_grad_(learns) for x, own in zip((query, key, value), places)]
+            if edge := _attend(inputs, reach, attention, result.data[:, places[0]]):
+                ctx.blocks.append(_Block(places, inputs, edge))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        totals, blocks = [grad.new_zeros(shape) for shape in ctx.shapes], ctx.blocks
+        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        for places, inputs, edge in blocks:
+            own = [grad[:, places[0]].transpose(1, 2)]
+            parts = torch.autograd.grad([edge], inputs, own, retain_graph=keeps_graph)
+            for total, place, part in zip(totals, places, parts):
+                total[:, place].add_(part)
+        if not keeps_graph:
+            del ctx.blocks
+        return *totals, None, None, None
+
+
+def _places(queries: int, keys: int, reach: int) -> Iterator[tuple[slice, slice, slice]]:
+    step, earlier = min(max(reach, _LEAST_BLOCK), _MOST_BLOCK), keys - queries
+    for start in range(0, queries, step):
+        stop = min(start + step, queries)
+        seen = slice(max(earlier + start + 1 - reach, 0), earlier + stop)
+        yield slice(start, stop), seen, seen
+
+
+def _attend(inputs: list[Tensor], reach: int, attention: Callable[..., Tensor], place: Tensor) -> GradientEdge | None:
+    """Writes one block's result to `place`. Its graph keeps no mask and no second copy of the result.
+
+    So a local layer holds no more than a global one.
+    """
+    query, key, _ = inputs
+    make_mask = partial(_band, query.shape[1], key.shape[1], reach, query.dtype, query.device)
+    mask = None if query.shape[1] == key.shape[1] <= reach else make_mask()
+    saved: list[list[Any]] = []
+
+    def pack(tensor: Tensor) -> list[Any]:
+        saved.append([tensor.detach()])
+        return saved[-1]
+
+    def unpack(box: list[Any]) -> Tensor:
+        return box[0] if isinstance(box[0], Tensor) else box[0]()
+
+    with torch.set_grad_enabled(query.requires_grad), saved_tensors_hooks(pack, unpack):
+        mixed = attention(*(x.transpose(1, 2) for x in inputs), mask, is_causal=mask is None)
+    place.copy_(mixed.transpose(1, 2))
+    while saved:
+        box = saved.pop()
+        storage, layout = box[0].untyped_storage(), (box[0].shape, box[0].stride())
+        if mask is not None and storage is mask.untyped_storage():
+            box[0] = partial(_remade, make_mask, *layout)
+        elif storage is mixed.untyped_storage() and box[0].shape == mixed.shape:
+            box[0] = partial(_copied, place.transpose(1, 2), *layout)
+    return get_gradient_edge(mixed) if query.requires_grad else None
+
+
+def _remade(make: Callable[[], Tensor], shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
+    return make().as_strided(shape, stride)
+
+
+def _copied(source: Tensor, shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
+    """A kernel's backward pass counts on the strides that its forward pass chose."""
+    return source.new_empty_strided(shape, stride).copy_(source)
+
+
+def _band(queries: int, keys: int, reach: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns 0 where a query sees a key, and minus infinity elsewhere."""
+    seen = torch.ones(queries, keys + -keys % _MASK_ALIGNMENT, dtype=dtype, device=device)
+    return seen.tril_(keys - queries).triu_(keys - queries - reach + 1).log_()[:, :keys]

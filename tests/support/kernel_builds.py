@@ -1,0 +1,111 @@
+"""Compiles kernels for a card that is not here, through Triton's own specialisation and cache.
+
+Run as a module, without TRITON_INTERPRET, it prints what it built as JSON.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mpipe.config.settings import Optimizer
+from mpipe.data.samples import Batch, Samples
+from mpipe.hardware.cpu import CpuDevice
+from mpipe.hardware.kernels import TRITON_KERNELS
+from mpipe.hardware.specs import DeviceSpec
+from mpipe.hardware.traits import card_traits
+from mpipe.model.architecture import named_architecture
+from mpipe.model.layout import Share, unit_names
+from mpipe.model.partners import Partners
+from mpipe.model.units import build_unit
+from mpipe.ops.interface import Ops
+from mpipe.ops.launch import find_kernel, intercepting
+from mpipe.optim.slot import Slot, Step
+from mpipe.optim.updater import update
+from mpipe.runtime.parameters import Parameters
+from mpipe.runtime.stage import Parcel, Pass, StageRunner
+
+# Real widths: GPT-2 XL's has biases and dropout, and Qwen's has rotary positions and grouped heads.
+MODELS = [
+    replace(named_architecture("gpt2_xl"), layers=1),
+    replace(named_architecture("transformer_lm_gpt2_big"), layers=1),
+    replace(named_architecture("qwen2_5_7b"), layers=1),
+]
+TRAITS = replace(card_traits((8, 0), True), fused=frozenset(TRITON_KERNELS))
+
+
+def train_on_meta(architecture, dtype, samples, length):
+    device = CpuDevice(DeviceSpec("cpu", "cpu"))
+    device.torch_device, device.upload, device.traits = torch.device("meta"), lambda tensor: tensor.to("meta"), TRAITS
+    kernels, share = TRAITS.kernels("bf16"), Share.whole(architecture)
+    units = [build_unit(name, architecture, share, kernels, Partners()) for name in unit_names(architecture)]
+    Parameters(units, device, dtype, torch.float32)
+    runner, parcel = StageRunner(units, frozenset(), device), Parcel()
+    work = Pass(Batch(Samples(np.zeros(samples * length + 1, np.int32), length), range(samples)), seed=0)
+    runner.forward(0, work, parcel, training=True)
+    runner.backward(0, work, parcel)
+    weight, options = units[1].in_weight.detach(), Optimizer()
+    for master in {dtype, torch.float32}:
+        slot = Slot.around(units[1].specs[0], weight, weight.to(master), options, master, weight.device)
+        update([slot], options, Step(length, 1 / length, 1.0, seed=length**5), 1, TRAITS.fused)
+
+
+def widest_norms(dtype):
+    """The most that stays in registers, and a row that does not."""
+    for width in (8192, 12288):
+        x, weight = (
+            torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in ((9, width), width)
+        )
+        normed, stream = Ops(TRAITS.kernels("bf16")).norm(x, weight, weight, 1e-5)
+        torch.autograd.backward([normed, stream], [torch.empty_like(x)] * 2)
+
+
+def describe(name, built):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, spilled = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK"))
+    ptx = built.asm["ptx"]
+    return {
+        **{"kernel": name, "registers": registers, "spilled_bytes": spilled, "shared_bytes": built.metadata.shared},
+        **{"is_vectorised": bool(re.search(r"ld\.global\S*\.v[248]", ptx)), "has_fma": "fma." in ptx},
+    }
+
+
+def build_all(capability, dtype):
+    target, built = GPUTarget("cuda", capability, 32), {}
+    driver = SimpleNamespace(
+        get_current_device=lambda: (capability, dtype),  # Triton keeps a cache for each.
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def build(launch):
+        kernel = find_kernel(launch.kernel).run(grid=(launch.programs,), warmup=True, **launch.arguments)
+        built[kernel.hash] = (launch.kernel, kernel)
+
+    with intercepting(build):
+        for architecture in MODELS:
+            train_on_meta(architecture, dtype, 2, 1024)
+        widest_norms(dtype)
+        first = len(built)
+        for samples, length in ((1, 1), (3, 17), (16, 16), (64, 1000)):
+            for architecture in MODELS:
+                train_on_meta(architecture, dtype, samples, length)
+    return {"kernels": [describe(*each) for each in built.values()], "for_other_shapes": len(built) - first}
+
+
+if __name__ == "__main__":
+    targets = (word.split(":") for word in sys.argv[1:])
+    print(json.dumps([build_all(int(capability), getattr(torch, dtype)) for capability, dtype in targets]))
