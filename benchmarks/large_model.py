@@ -4,7 +4,6 @@ import argparse
 import time
 from collections.abc import Callable
 from statistics import median
-from typing import Any
 
 import torch
 
@@ -12,7 +11,7 @@ from benchmarks.runs import Outcome, print_header, print_row, train
 from mpipe.hardware.host import release_freed_memory
 from mpipe.sizes import format_bytes
 
-DIM, HEADS, VOCAB, LENGTH = 1600, 25, 50257, 1024
+DIM, VOCAB, LENGTH = 1600, 50257, 1024
 MODEL = ["recipe=gpt2_xl", "finetune_from_model=null", f"vocab_size={VOCAB}", "dropout=0", "attention_dropout=0"]
 
 
@@ -41,28 +40,6 @@ def product_seconds(layers: int, tokens: int, device: str) -> float:
     return layers * block + of_layer(VOCAB, DIM)
 
 
-def transformers_seconds(layers: int, size: int, device: str) -> float:
-    """For each sample of an update of 64: eager, with fused attention and AdamW."""
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    config: dict[str, Any] = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    config |= {"activation_function": "gelu_pytorch_tanh", "use_cache": False}
-    with torch.device(device):
-        model = GPT2LMHeadModel(GPT2Config(n_layer=layers, n_embd=DIM, n_head=HEADS, **config))
-        ids = torch.randint(VOCAB, (size, LENGTH))
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-    def update() -> None:
-        for _ in range(64 // size):
-            with torch.autocast(ids.device.type, torch.bfloat16):
-                loss = model(ids, labels=ids).loss
-            loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return seconds_of(update, device, 2) / 64
-
-
 def trained(words: list[str]) -> Outcome:
     outcome = train([*MODEL, "precision=bf16", "update_freq=1", *words])
     assert outcome, f"{words} does not fit."
@@ -82,17 +59,13 @@ def on_the_cpu(layers: int) -> None:
 
 
 def on_a_card(layers: int, device: str) -> None:
-    square = torch.randn(8192, 8192, device=device).bfloat16()
-    rate = 2 * 8192**3 / seconds_of(lambda: square @ square, device, 9)
-    flops = 6 * (12 * layers * DIM + VOCAB) * DIM + 6 * layers * LENGTH * DIM  # A token, with causal attention.
-    speeds = {"`transformers`, eager": LENGTH / transformers_seconds(layers, 8, device)}
-    torch.cuda.empty_cache()
+    """Shows what a small card's memory costs in speed. `benchmarks.one_card` has the peers."""
+    print_header(torch.cuda.get_device_name(device), "Tokens/s")
     for devices in (device, f"{device}@11GiB", f"{device}@24GiB,{device}@11GiB"):
         words = [f"decoder_layers={layers}", f"devices={devices}", "batch_size=64", "max_update=3"]
-        speeds[f"mpipe, `devices={devices}`"] = trained([*words, *["stages=2"] * ("," in devices)]).tokens_per_second
-    print_header(torch.cuda.get_device_name(device), "Tokens/s", f"Of the measured {rate / 1e12:.0f} TFLOP/s")
-    for name, speed in speeds.items():
-        print_row(name, f"{speed:,.0f}", f"{speed * flops / rate:.0%}")
+        print_row(
+            f"`devices={devices}`", f"{trained([*words, *['stages=2'] * (',' in devices)]).tokens_per_second:,.0f}"
+        )
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Seconds that an update spends on 100M parameters once their gradients are known: norm, Adam and zeroing."""
 
 import argparse
+from dataclasses import replace
 
 import torch
 
@@ -8,6 +9,7 @@ from benchmarks.runs import print_header, print_row
 from mpipe.config.settings import Precision
 from mpipe.hardware.devices import local_devices, open_device
 from mpipe.measure.bench import StepBench
+from mpipe.measure.kernel_trials import choose_kernels
 from mpipe.model.architecture import named_architecture
 from mpipe.planner.profile import Workload
 
@@ -21,6 +23,7 @@ def main() -> None:
     device = open_device(local_devices(parser.parse_args().device)[0], workers=1, host_memory=None)
     print_header("Precision", f"Seconds on {device.name}")
     for precision, memory_efficient in CASES:
+        device.traits = replace(device.traits, fused=choose_kernels(device, precision, "auto").kept)
         workload = Workload(named_architecture("gpt2_xl"), 1024, 1, memory_efficient)
         bench = StepBench(device, workload, precision, matrices=10, elements=10**7)
         name = precision + ", `memory_efficient`" * memory_efficient

@@ -6,10 +6,8 @@
 # Each machine starts one worker for each of its own devices, so their counts may differ.
 set -euo pipefail
 
-# torchrun otherwise kills its workers 30 s after a signal, which a large checkpoint can outlast.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-1800}
-
-exec "${PYTHON:-python3}" -m torch.distributed.run \
+# Plain torchrun kills its workers 30 s after a signal, which a large checkpoint can outlast.
+exec "${PYTHON:-python3}" "$(dirname "$0")/patient_torchrun.py" \
     --nnodes "${NNODES:?the number of machines}" \
     --node-rank "${NODE_RANK:?the number of this machine, from 0}" \
     --master-addr "${MASTER_ADDR:?the address of machine 0}" \

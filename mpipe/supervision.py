@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
@@ -11,19 +12,20 @@ import torch.distributed as dist
 
 from mpipe.config.recipe import Recipe
 from mpipe.errors import PeerLostError, SharedError, UserError
-from mpipe.hardware.devices import local_devices, take_cores
+from mpipe.hardware.devices import local_devices, process_settings_restored, take_cores
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.report.display import say
 from mpipe.runtime import launch
 from mpipe.runtime.link_check import LinkError, fallback
 from mpipe.runtime.pulse import Pulse
-from mpipe.runtime.signals import Interrupted, StopRequest, exit_with
+from mpipe.runtime.signals import Interrupted, StopRequest, exit_unless_done_within, exit_with
 from mpipe.runtime.watchdog import PEER_LOST_STATUS, Watchdog
-from mpipe.runtime.world import World
+from mpipe.runtime.world import Seat, World
 from mpipe.worker import Worker
 
 Command = Callable[[Worker, Recipe], int]
 Report = Callable[[UserError], None]
+_CLOSING_SECONDS = 60
 
 
 def run_on_workers(command: Command, recipe: Recipe, program: Sequence[str], stop: StopRequest, report: Report) -> int:
@@ -34,8 +36,8 @@ def run_on_workers(command: Command, recipe: Recipe, program: Sequence[str], sto
     meeting = launch.Meeting(len(specs))
     if meeting.needs_workers:
         return meeting.run_workers(program, [spec.label for spec in specs])
-    with meeting.join() as place:
-        return _work(command, recipe, specs[place.seat.local_rank], place, stop, report)
+    with meeting.join() as place, process_settings_restored(spec := specs[place.seat.local_rank]):
+        return _work(command, recipe, spec, place, stop, report)
 
 
 def _work(
@@ -60,7 +62,8 @@ def _work(
             pulse.begin("shutting down")
             world.gather(None)  # A launcher ends the other workers when one exits, so none may be first.
             watchdog.close()
-            world.close()
+            with exit_unless_done_within(_CLOSING_SECONDS, "The links did not close.", status):
+                world.close()
         return status
     except torch.OutOfMemoryError as error:
         smaller = " Free the card of other programs, or give it a cap, as in cuda:0@10GiB." * (spec.kind == "cuda")
@@ -68,28 +71,46 @@ def _work(
         failure = UserError(f"Rank {seat.rank} ({spec.label}) ran out of memory in {pulse}: {reason}.{smaller}")
         report(failure)
         watchdog.close(str(failure))
-        return 2
+        return _leave(2, spec, seat)
     except PeerLostError:
         with stop.deferred():
             watchdog.await_verdict()
         watchdog.close()
-        return PEER_LOST_STATUS
+        return _leave(PEER_LOST_STATUS, spec, seat)
     except UserError as error:  # This rank's alone, as from a user's layer or data.
         report(error)
         watchdog.close(str(error))
-        return 2
-    except Interrupted:
+        return _leave(2, spec, seat)
+    except Interrupted as interruption:
         if watchdog.sees_a_death():  # Then the signal is only the launcher's answer to it.
             watchdog.await_verdict()
         watchdog.close(f"Rank {seat.rank} ({spec.label}) was stopped by a signal.")
+        _leave(interruption.exit_status, spec, seat)
         raise
     except Exception as error:
         watchdog.close(f"Rank {seat.rank} ({spec.label}) failed in {pulse}: {error!r}")
         error.add_note(f"mpipe: this was rank {seat.rank} ({spec.label}), in {pulse}.")
+        _leave(1, spec, seat, error)
         raise
     finally:
         if seat.size == 1 and dist.is_initialized():  # A notebook lives on, and may try again.
             dist.destroy_process_group()
+
+
+def _may_use_nccl(spec: DeviceSpec, seat: Seat) -> bool:
+    return spec.kind == "cuda" and seat.size > 1
+
+
+def _leave(status: int, spec: DeviceSpec, seat: Seat, unreported: Exception | None = None) -> int:
+    """Returns the status, or exits at once if a kernel of NCCL's may be waiting for a rank that will never answer.
+
+    Freeing a pinned buffer or a communicator would then wait for that kernel, with the watchdog already closed.
+    """
+    if not _may_use_nccl(spec, seat):
+        return status
+    if unreported:
+        traceback.print_exception(unreported)
+    exit_with(status, then=sys.stdout.flush)
 
 
 def _leave_the_link(error: LinkError, world: World, place: launch.Place, watchdog: Watchdog) -> NoReturn:

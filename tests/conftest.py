@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.support import interpreter
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which collecting a test may cause.
 
@@ -22,7 +24,8 @@ def triton_device(request):
     pytest.importorskip("triton")
     if (request.param == "cuda") != torch.cuda.is_available():
         pytest.skip("needs a CUDA card" if request.param == "cuda" else "Triton compiles for the card instead")
-    return torch.device(request.param)
+    with interpreter.sped_up():
+        yield torch.device(request.param)
 
 
 @pytest.fixture(
@@ -30,12 +33,15 @@ def triton_device(request):
     params=[
         "cpu",
         pytest.param("one-card", marks=pytest.mark.gpu),
+        pytest.param("one-card-nccl", marks=pytest.mark.gpu),
         pytest.param("two-cards", marks=pytest.mark.gpu),
     ],
 )
 def hardware(request):
     """The device of each of up to four ranks. On cards, ranks share one where there are too few."""
-    cards = {"cpu": 0, "one-card": 1, "two-cards": 2}[request.param]
+    cards = {"cpu": 0, "one-card": 1, "one-card-nccl": 1, "two-cards": 2}[request.param]
     if torch.cuda.device_count() < cards:
         pytest.skip(f"needs {cards} CUDA card{'s' * (cards > 1)}")
-    return [f"cuda:{rank % cards}" if cards else "cpu" for rank in range(4)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MPIPE_NCCL_ON_ONE_CARD", str(int(request.param == "one-card-nccl")))
+        yield [f"cuda:{rank % cards}" if cards else "cpu" for rank in range(4)]

@@ -2,18 +2,23 @@
 
 import json
 import re
+import subprocess
+import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
-from benchmarks import catalogue_error
+from benchmarks import catalogue_error, kernel_time
 from mpipe.cli import main
 from mpipe.hardware.cpu import CpuDevice
+from mpipe.hardware.kernels import TRITON_KERNELS
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import card_traits
 from mpipe.measure.bench import UnitBench
 from mpipe.measure.trace import Tracer
-from mpipe.model.architecture import Architecture
+from mpipe.model.architecture import Architecture, named_architecture
+from mpipe.model.layout import Share
 from mpipe.planner.profile import Probe, Workload
 from mpipe.runtime.signals import StopRequest
 from mpipe.sizes import parse_bytes
@@ -54,8 +59,43 @@ def test_traced_work_is_the_textbook_count():
     assert sum(call.attention_flops for call in attention.forward) == 2 * 192 * 96 * 64
 
 
-def test_the_documented_error_against_published_timings_is_current(capsys):
-    catalogue_error.main()
+@pytest.mark.parametrize("sort", ["attn", "mlp", "head"])
+@pytest.mark.parametrize("name", ["gpt2", "smollm2_135m"])
+def test_traced_sizes_of_fused_kernels_equal_measured_ones(triton_device, name, sort):
+    if triton_device.type == "cuda":
+        pytest.skip("a card rounds its sizes")
+    shape = {"layers": 1, "dim": 32, "ffn_dim": 64, "heads": 2, "vocab_size": 61, "attention_dropout": 0.0}
+    workload = Workload(replace(named_architecture(name), **shape), 24, 1)
+    device = CpuDevice(DeviceSpec("cpu", "cpu", cap=2**30))
+    device.traits = replace(card_traits((8, 6), True), fused=frozenset(TRITON_KERNELS))
+    probe = Probe(sort, 1, len(Share.whole(workload.decoder).of(sort)))
+    with device.enforcing():
+        measured = UnitBench(device, workload, "bf16", sort, probe.width).run(1)
+    assert Tracer(workload, "bf16", device.traits).trace(probe).sizes == measured.sizes
+
+
+def test_planning_for_fused_kernels_needs_no_triton():
+    code = "import sys, mpipe.cli; sys.modules['triton'] = None; sys.exit(mpipe.cli.main(sys.argv[1:]))"
+    words = ["plan", "recipe=tiny", "devices=rtx-4090", "--json"]
+    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, timeout=120)
+    assert set(TRITON_KERNELS) < set(json.loads(done.stdout)["ranks"][0]["kernels"]), done.stderr
+
+
+def test_a_card_too_old_for_triton_is_planned_eagerly_or_refused(plan):
+    assert [bool(rank["kernels"]) for rank in plan("recipe=tiny", "devices=p40,rtx-3060")["ranks"]] == [False, True]
+    assert "compute capability 7.0" in plan("recipe=tiny", "devices=p40,rtx-3060", "kernels=fused")["error"]
+
+
+def test_the_loss_chunk_grows_while_there_is_room_and_it_pays(plan):
+    words = ["recipe=smollm2_lora", "lora_rank=0", "finetune_from_model=null", "decoder_layers=1", "vocab_size=150000"]
+    words += ["tokens_per_sample=4096", "batch_size=1", "offload=none", "recompute=none"]
+    ranks = [plan(*words, f"devices=rtx-4090@{cap}GiB")["ranks"][0] for cap in (1.9, 2.1, 20)]
+    assert [rank.get("loss_chunk") for rank in ranks] == [None, 1024, 2048]
+
+
+@pytest.mark.parametrize("benchmark", [catalogue_error, kernel_time])
+def test_the_documented_estimates_are_current(capsys, benchmark):
+    benchmark.main()
     assert capsys.readouterr().out in (ROOT / "docs" / "benchmarks.md").read_text()
 
 

@@ -1,5 +1,6 @@
 """What is checked before a run."""
 
+import os
 import re
 from types import SimpleNamespace
 from unittest import mock
@@ -21,7 +22,9 @@ def test_the_doctor_reports_every_device_and_link(tmp_path, hardware):
     done = run([*MPIPE, "doctor", f"devices={hardware[0]}@1GiB,{hardware[1]}@2GiB", "recipe=tiny"], tmp_path)
     assert done.returncode == 0, done.stderr
     assert re.search(r"^0 .*@1GiB .* 1.00 GiB +fp32.*\n1 .*@2GiB ", done.stdout, re.MULTILINE)
-    assert re.search(r"^0 - 1 +(gloo|NCCL) .* GB/s +intact", done.stdout, re.MULTILINE)
+    by_nccl = hardware[0] != hardware[1] or os.environ["MPIPE_NCCL_ON_ONE_CARD"] == "1"
+    assert re.search(rf"^0 - 1 +{'NCCL' if by_nccl else 'gloo'} .* GB/s +intact", done.stdout, re.MULTILINE)
+    assert "unbatched" not in done.stderr
     assert re.search(r"of RAM and .* of shared memory free.\nThe disk .* A checkpoint takes 10.6 MiB", done.stdout)
     assert not list(tmp_path.iterdir())
 
@@ -34,9 +37,9 @@ def test_a_build_serves_later_minor_versions_and_its_ptx_later_cards(card, is_su
 @pytest.mark.parametrize(
     ("cards", "text"),
     [
-        ([P40, RTX_3090], "cu126 build supports all"),
-        ([RTX_5090, RTX_3090], "cu130 build supports all"),
-        ([V100, RTX_5090], "cu126 build supports it, but not the others"),
+        ([P40, RTX_3090], "CUDA 12.6 build (cu126) supports all"),
+        ([RTX_5090, RTX_3090], "CUDA 13.0 build (cu130) supports all"),
+        ([V100, RTX_5090], "CUDA 12.6 build (cu126) supports it, but not the others"),
         ([(3, 7)], "None of torch's"),
     ],
 )
@@ -51,6 +54,8 @@ def test_a_card_without_kernels_is_refused_before_any_is_launched():
     with (
         mock.patch.object(torch, "cuda", cuda),
         mock.patch.object(torch.version, "cuda", "13.0"),
-        pytest.raises(UserError, match=r"no kernels for cuda:0 \(Tesla P40, compute capability 6.1\). torch's cu126"),
+        pytest.raises(
+            UserError, match=r"no kernels for cuda:0 \(Tesla P40, compute capability 6.1\). torch's CUDA 12.6"
+        ),
     ):
         CudaDevice(DeviceSpec("cuda:0", "cuda", 0))

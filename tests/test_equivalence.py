@@ -148,6 +148,11 @@ def test_transfers_obey_the_rules_of_nccl(results, name):
     assert nccl_rules.check(results[name][0].calls) > 0
 
 
+def test_every_transfer_between_cards_is_batched(results, hardware):
+    calls = [call for own in results["cards_widths_1_and_3"][0].calls for call in own if call.name == "transfer"]
+    assert hardware[0] != "cpu" or {call.message[-1] for call in calls} == {"batched"}
+
+
 @pytest.mark.parametrize("name", BY_HAND)
 def test_a_plan_file_is_run_as_written(results, name):
     ranks, replicas = BY_HAND[name]

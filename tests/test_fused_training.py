@@ -24,7 +24,6 @@ PLANS = {
     "uneven_shares": ([rank(U, share, loss_chunk=20) for share in SHARES], 3),
 }
 NOISY = ["dropout=0.2", "attention_dropout=0.2", "activation_dropout=0.2"]
-LORA = {"all": "q,k,v,out,gate,up,down", "some": "v,up"}
 NARROW = {"bf16": ["precision=bf16"], "fp16": ["precision=fp16", "memory_efficient=true"]}
 SIZED = ["finetune_from_model=null", "decoder_layers=2", "decoder_embed_dim=128", "decoder_attention_heads=2"]
 SIZED += ["vocab_size=101", "batch_size=2", "max_update=1", "disable_validation=true", "no_save=true"]
@@ -35,6 +34,7 @@ PEAKS = {"gpt2": ["arch=gpt2", *NARROW["fp16"]], "smollm2": ["arch=smollm2_135m"
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("fused")
     oracle.make_data(root / "data", SAMPLES, vocab=80)
+    oracle.make_data(root / "long", 200)
     for name in MODELS:
         families.make_model(root / name, name)
     return root
@@ -59,11 +59,13 @@ def runs(hardware, folder, tmp_path_factory):
     cases["dropout_recomputed"] = case("gpt2", recomputed, *NOISY, once)
     cases["unlike"] = case("gpt2", recomputed, *NOISY, *NARROW["bf16"], fault=("kernels_by_rank", "eager", "fused"))
     cases |= {name: case("qwen2_yarn", PLANS["two_stages"], *words, once) for name, words in NARROW.items()}
-    for name, targets in LORA.items():
-        words = ["lora_rank=2", f"lora_targets={targets}", "lr=0.05"]
-        cases[f"lora_{name}"] = case("llama", shares if name == "all" else PLANS["two_stages"], *words)
+    cases["lora_eager"] = case("llama", PLANS["one_worker"], "lora_rank=2", "lr=0.05", "kernels=eager")
+    cases["lora_shares"] = case(
+        "llama", ([entry | {"deferred": 1} for entry in shares[0]], 2), "lora_rank=2", "lr=0.05"
+    )
+    full = f"data={folder / 'long'}"
     for name, words in PEAKS.items():
-        cases[f"peaks_{name}"] = case("gpt2", ([rank(U[:3]), rank(U[3:], deferred=1)], 1), *SIZED, *words)
+        cases[f"peaks_{name}"] = case("gpt2", ([rank(U[:3]), rank(U[3:], deferred=1)], 1), *SIZED, full, *words)
     return run_cases(tmp_path_factory.mktemp("runs"), 2, cases)
 
 
@@ -101,6 +103,10 @@ def test_16_bit_gradients_are_as_near_to_fp32_as_those_of_transformers(runs, fol
     theirs = families.in_mpipe_layout({name: p.grad for name, p in model.named_parameters()})
     exact = train_reference(folder, "qwen2_yarn")[1][0]
     assert worst_error(runs[name].gradients(0), exact) < 1.25 * worst_error(theirs, exact)
+
+
+def test_adapters_on_uneven_shares_learn_as_on_one_eager_worker(runs):
+    assert worst_error(runs["lora_shares"].gradients(1), runs["lora_eager"].gradients(1)) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", PEAKS)

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,10 +19,14 @@ from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.measure.bench import UnitBench
-from mpipe.model.architecture import Architecture, named_architecture
+from mpipe.measure.trace import WorkCounter
+from mpipe.model import positions
+from mpipe.model.adapters import Merged
+from mpipe.model.architecture import Architecture, Lora, Rotary, llama, named_architecture
 from mpipe.model.decoding import Cache, decode
 from mpipe.model.layout import (
     Share,
+    adapters_of,
     costliest_of_kind,
     count_parameters,
     model_tensors,
@@ -32,6 +38,7 @@ from mpipe.model.partners import Partners
 from mpipe.model.positions import sinusoids
 from mpipe.model.units import build_unit
 from mpipe.model.weights import InitialWeights
+from mpipe.model.whole import LanguageModel
 from mpipe.ops import products
 from mpipe.ops.interface import Ops
 from mpipe.ops.loss import ChunkedLoss
@@ -40,6 +47,7 @@ from mpipe.pretrained import pretrained_architecture
 from mpipe.runtime.parameters import Parameters
 from mpipe.runtime.stage import Parcel, Pass, StageRunner
 from mpipe.shape import model_settings, resolve_architecture
+from tests.support import families
 from tests.support.oracle import worst_error
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -169,6 +177,67 @@ def test_no_tensor_is_made_on_the_wrong_device(name, widen):
             x = decode(unit, x, cache)
         cache.advance(tokens)
         assert (x.is_meta, x.shape, x.dtype) == (True, (2, architecture.vocab_size), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen2_5_7b"])
+@pytest.mark.parametrize("kernels", [Kernels(), Kernels(widen_norm=True)], ids=["plain", "widened"])
+def test_any_parameter_can_learn_alone(name, kernels):
+    shape = {"layers": 1, "dim": 8, "ffn_dim": 12, "heads": 2, "head_size": 4, "vocab_size": 9, "tied": False}
+    architecture = replace(named_architecture(name), **shape, mlp_bias=True)
+    units = families.build(architecture, InitialWeights(architecture, 1), kernels=kernels)
+    expected = families.loss_and_gradients(units, ids := families.random_ids(2, 6, vocab=9))[1]
+    for unit, spec in [(each, spec) for each in units for spec in each.specs]:
+        units.zero_grad()
+        units.requires_grad_(False)
+        getattr(unit, spec.role).requires_grad_()
+        torch.testing.assert_close(families.loss_and_gradients(units, ids)[1], {spec.name: expected[spec.name]})
+
+
+@pytest.mark.parametrize("targets", [("q", "k", "v", "out", "gate", "up", "down"), ("k", "up"), ("q", "v", "down")])
+@pytest.mark.parametrize("widen", [False, True])
+def test_joined_adapters_get_the_gradients_of_the_merged_matrices(targets, widen):
+    torch.manual_seed(0)
+    plain = llama(1, 24, 10, 6, 2, Rotary(100.0, 64))
+    plain, ids = replace(plain, vocab_size=9, qkv_bias=True), families.random_ids(2, 6, vocab=9)
+    adapted = replace(plain, lora=Lora(3, 4.5, targets))
+    drawn = {name: 0.3 * torch.randn(spec.shape) for name, spec in model_tensors(adapted).items()}
+    source = SimpleNamespace(read=lambda spec, rows: drawn[spec.name][rows.start : rows.stop])
+    loss, actual = families.loss_and_gradients(families.build(adapted, source, kernels=Kernels(widen)), ids)
+    merged_loss, merged = families.loss_and_gradients(families.build(plain, Merged(source, adapted)), ids)
+    expected = {}
+    for spec in model_tensors(plain).values():
+        for matrix, rows, columns in adapters_of(adapted, spec):
+            grad = merged[spec.name].unflatten(0, (-1, spec.rows_each))[:, matrix.rows].flatten(0, 1)
+            expected |= {rows.name: 1.5 * grad @ drawn[columns.name].T, columns.name: 1.5 * drawn[rows.name].T @ grad}
+    assert loss == pytest.approx(merged_loss, rel=1e-6)
+    assert worst_error(actual, expected) < 2e-5
+
+
+def test_an_fp32_gradient_is_summed_within_the_product_where_the_device_can():
+    grad, y, x = (torch.empty(shape, device="meta") for shape in ((64, 32), (5, 64), (5, 32)))
+    y, x, kernels = y.bfloat16(), x.bfloat16(), Kernels(block_elements=100, fused=frozenset(["fp32_accumulation"]))
+    with (counter := WorkCounter()).counting():
+        products.accumulate(grad, y, x, kernels)
+    assert [call.product_flops for call in counter.calls] == [2 * 5 * 64 * 32]
+
+
+def test_the_vocabulary_is_padded_in_memory_only():
+    device, architecture = cpu(), replace(SMALL, tied=True)
+    device.traits = replace(device.traits, vocabulary_multiple=64)
+    padded = gradients(architecture, device=device, kernels=device.traits.kernels("fp32"))
+    assert worst_error(padded, gradients(architecture)) < 1e-5
+    table = padded["embed.tokens"]
+    assert (table.shape, table.untyped_storage().nbytes()) == ((50, 16), 64 * 16 * 4)
+    assert not table.as_strided((64, 16), (16, 1))[50:].any()
+
+
+def test_rotary_tables_are_made_once_for_all_layers_and_passes():
+    architecture = replace(llama(3, 16, 8, 2, 2, Rotary(100.0, 64)), vocab_size=9)
+    model = LanguageModel(architecture, InitialWeights(architecture, 1))
+    with mock.patch.object(positions, "_frequencies", wraps=positions._frequencies) as frequencies:
+        for length in (7, 7, 3):
+            model(families.random_ids(1, length, vocab=9))
+    assert frequencies.call_count == 1
 
 
 def test_activation_dropout_drops_the_mlps_columns_in_training_only():

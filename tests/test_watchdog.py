@@ -71,8 +71,8 @@ def test_a_stuck_worker_is_named_with_its_action(tmp_path, job):
     assert "Rank 1 (cpu@11MiB) has made no progress for 3 s, in update 3, the forward pass of mlp.2." in message
 
 
-def test_a_long_pass_a_long_save_and_a_suspension_are_not_stalls(tmp_path, job):
-    command = faulty_workers(("stuck", 1, 2, 5, True), ("slow_disk", 1.2))
+def test_a_long_pass_a_long_save_a_compilation_and_a_suspension_are_not_stalls(tmp_path, job):
+    command = faulty_workers(("stuck", 1, 2, 5, True), ("slow_disk", 1.2), ("compiling", 1, 5))
     with launched([*command, *job[0], "stall_seconds=3"], tmp_path) as started:
         started.wait_for("update 1/")
         for number in (signal.SIGSTOP, signal.SIGCONT):
@@ -120,14 +120,23 @@ def test_every_machine_names_a_worker_that_died_on_another(tmp_path, job):
     assert re.match(r"mpipe: Rank 1 \(cpu on machine 1\) has not answered .* last seen in update", message)
 
 
-def test_a_link_that_stalls_and_then_corrupts_falls_back_twice(tmp_path, job):
+def test_a_link_that_stalls_fails_and_corrupts_falls_back_each_time(tmp_path, job):
     with launched([*faulty_workers(("broken_nccl",)), *job[0]], tmp_path) as started:
         assert started.finish() == 0, started.output
     assert re.findall("Warning: The link between ranks 0 and 1 (.*)", started.output) == [
         "stalled for 3 s. Going on without peer-to-peer transfers (NCCL_P2P_DISABLE=1).",
+        "failed (ncclRemoteError: remote process exited or a network error). "
+        "Going on without NCCL's cuMem allocations (NCCL_CUMEM_ENABLE=0).",
         "corrupts what is sent. Going on without NCCL, by gloo through host memory (MPIPE_LINKS=host).",
     ]
     assert Run(tmp_path / "run", []).losses == pytest.approx(job[1].losses, rel=1e-4)
+
+
+def test_an_error_exit_never_waits_for_nccl(tmp_path, job):
+    with launched([*faulty_workers(("fails_with_nccl_pending", 1)), *job[0]], tmp_path) as started:
+        assert started.finish() != 0
+    assert "ValueError: a bug\nmpipe: this was rank 1" in started.output
+    assert "SIGKILL" not in started.output
 
 
 def test_a_short_soak_ends_with_the_losses_of_an_unbroken_run(tmp_path, monkeypatch, capsys):

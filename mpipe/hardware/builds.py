@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 # The compute capabilities that PyTorch's own x86-64 wheels are built for, from 2.11 to 2.13.
 _WHEELS = {
-    "cu130": ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"),
-    "cu126": ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"),
+    "CUDA 13.0 build (cu130)": ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"),
+    "CUDA 12.6 build (cu126)": ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"),
 }
+
+_REMEDY = "Install that, as pytorch.org/get-started shows, or leave the card out of devices=."
 
 Capability = tuple[int, int]
 
@@ -27,5 +29,5 @@ def advice(capabilities: Sequence[Capability]) -> str:
     for needed, scope in ((capabilities, "all of this machine's cards"), (capabilities[:1], "it, but not the others")):
         for wheel, targets in _WHEELS.items():
             if all(supports(targets, capability) for capability in needed):
-                return f"torch's {wheel} build supports {scope}. Install that, or leave the card out of devices=."
+                return f"torch's {wheel} supports {scope}. {_REMEDY}"
     return "None of torch's published builds supports it. Leave it out of devices=."

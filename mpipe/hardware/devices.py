@@ -1,6 +1,8 @@
 """Finds this machine's devices and opens one for a worker."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -16,7 +18,10 @@ def prepare_cuda_environment() -> None:
     """CUDA reads these when it starts. The user's own values win."""
     # CUDA numbers cards fastest first and nvidia-smi by bus, which differs exactly when cards are mismatched.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
+    # NCCL's host allocations through cuMem fail without NUMA, as in many containers and virtual machines.
+    os.environ.setdefault("NCCL_CUMEM_HOST_ENABLE", "0")
+    # WSL2's driver fails on the virtual memory calls that expandable segments make.
+    if "PYTORCH_ALLOC_CONF" not in os.environ and not host.is_wsl():
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
@@ -49,9 +54,29 @@ def take_cores(spec: DeviceSpec, worker: int, workers: int) -> None:
     torch.set_num_threads(max(1, int(min(len(cores), host.core_quota() / workers))))
 
 
+@contextmanager
+def process_settings_restored(spec: DeviceSpec) -> Iterator[None]:
+    """A script or notebook that trains in its own process gets its card and its threads back as they were."""
+    with ExitStack() as undo:
+        undo.enter_context(host.scheduling_restored())
+        if spec.kind == "cuda":
+            undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            was_open = torch.cuda.is_initialized()
+            undo.callback(
+                _uncap, spec.index, torch.cuda.get_per_process_memory_fraction(spec.index) if was_open else 1.0
+            )
+        yield
+
+
+def _uncap(index: int, fraction: float) -> None:
+    with suppress(RuntimeError):  # The card may never have opened, or have failed.
+        if torch.cuda.is_initialized():
+            torch.cuda.set_per_process_memory_fraction(fraction, index)
+
+
 def open_device(spec: DeviceSpec, workers: int, host_memory: int | None) -> Device:
     if spec.kind == "cuda":
-        # cuDNN's attention builds a plan for each new shape, which takes longer than the pass itself.
+        # cuDNN's attention builds a plan for each new shape, so it runs only where `ops` asks for it.
         torch.backends.cuda.enable_cudnn_sdp(False)
         return CudaDevice(spec)
     # oneDNN keeps half a MiB for each shape of product, outside any budget, and batches may have a thousand shapes.

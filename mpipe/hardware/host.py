@@ -3,9 +3,10 @@
 import ctypes
 import math
 import os
+import platform
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -69,6 +70,10 @@ def is_amd() -> bool:
     return "AuthenticAMD" in _words(Path("/proc/cpuinfo"))
 
 
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
+
+
 def usable_cores() -> list[list[int]]:
     """The logical CPUs that this process may use, grouped by physical core."""
     if not hasattr(os, "sched_getaffinity"):
@@ -104,10 +109,30 @@ def stop_threads_interrupting() -> None:
 
     That makes a pinned worker's exchange of gradients six times as slow. A policy that the user has chosen stays.
     """
-    if hasattr(os, "sched_setscheduler") and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with suppress(OSError):  # Some sandboxes refuse.
-            for thread in psutil.Process().threads():
-                os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
+    if _has_usual_policy():
+        _change_policy(os.SCHED_OTHER, os.SCHED_BATCH)
+
+
+@contextmanager
+def scheduling_restored() -> Iterator[None]:
+    """Undoes `stop_threads_interrupting`, also for the threads that have inherited its policy since."""
+    was_usual = _has_usual_policy()
+    try:
+        yield
+    finally:
+        if was_usual and not _has_usual_policy():
+            _change_policy(os.SCHED_BATCH, os.SCHED_OTHER)
+
+
+def _has_usual_policy() -> bool:
+    return hasattr(os, "sched_setscheduler") and os.sched_getscheduler(0) == os.SCHED_OTHER
+
+
+def _change_policy(old: int, new: int) -> None:
+    for thread in psutil.Process().threads():
+        with suppress(OSError):  # Some sandboxes refuse, and a thread may have ended.
+            if os.sched_getscheduler(thread.id) == old:
+                os.sched_setscheduler(thread.id, new, os.sched_param(0))
 
 
 def share_of_memory(total: int, caps: Sequence[int | None]) -> list[int]:

@@ -1,5 +1,6 @@
 """Launches Triton kernels by name, so that Triton is imported only when one really runs."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -38,8 +39,16 @@ class Launch(NamedTuple):
         if next(iter(self.arguments.values())).is_cuda:
             kernel(**self.arguments)
             return
-        with on_host():  # The interpreter's views of the arguments are no part of a CPU worker's budget.
-            kernel(**self.arguments)
+        with on_host():
+            kernel(**{name: _borrowed(value) for name, value in self.arguments.items()})
+
+
+def _borrowed(value: Any) -> Any:
+    """The interpreter leaves its arguments in reference cycles, which would keep them in a CPU worker's budget."""
+    if not isinstance(value, Tensor):
+        return value
+    assert value.is_contiguous()
+    return torch.frombuffer((ctypes.c_char * value.nbytes).from_address(value.data_ptr()), dtype=value.dtype)
 
 
 _launchers: list[Callable[[Launch], None]] = [Launch.run]

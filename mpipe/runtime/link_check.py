@@ -2,22 +2,31 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from mpipe.errors import SharedError
+from mpipe.errors import PeerLostError, SharedError
 from mpipe.hardware.device import Device
 from mpipe.planner.routes import Ranks
+from mpipe.runtime.pulse import Pulse
 from mpipe.runtime.world import World
 
 T = TypeVar("T")
 
 LINKS_VARIABLE = "MPIPE_LINKS"
 DEADLINE_SECONDS = 25.0
+# NCCL's first call loads hundreds of megabytes of kernels, perhaps from a cold disk, and may compile them.
+_COLD_START_DEADLINES = 5
+# Each keeps those before it.
+_FALLBACKS = {
+    "no-p2p": ("NCCL_P2P_DISABLE", "1", "peer-to-peer transfers"),
+    "no-cumem": ("NCCL_CUMEM_ENABLE", "0", "NCCL's cuMem allocations"),
+}
 
 
 class CorruptedError(Exception):
@@ -39,10 +48,10 @@ def nccl_is_allowed() -> bool:
 
 def fallback(world: World) -> tuple[dict[str, str], str]:
     """The environment in which to start again, and what that does. NCCL reads its settings once a process."""
-    if all(world.gather(os.environ.get("NCCL_P2P_DISABLE") == "1")):
-        return {LINKS_VARIABLE: "host"}, f"Going on without NCCL, by gloo through host memory ({LINKS_VARIABLE}=host)."
-    environment = {LINKS_VARIABLE: "no-p2p", "NCCL_P2P_DISABLE": "1"}
-    return environment, "Going on without peer-to-peer transfers (NCCL_P2P_DISABLE=1)."
+    for name, (variable, value, without) in _FALLBACKS.items():
+        if not all(world.gather(os.environ.get(variable) == value)):
+            return {LINKS_VARIABLE: name, variable: value}, f"Going on without {without} ({variable}={value})."
+    return {LINKS_VARIABLE: "host"}, f"Going on without NCCL, by gloo through host memory ({LINKS_VARIABLE}=host)."
 
 
 def try_links(
@@ -59,19 +68,41 @@ def try_links(
         for ranks in (ranks for ranks in together if world.rank in ranks):
             try:
                 with world.pulse.waiting(f"testing the link between ranks {ranks}"):
-                    results[ranks] = _in_background(device, attempt, ranks).result(DEADLINE_SECONDS)
+                    beats, future = world.pulse.beats, _in_background(device, attempt, ranks)
+                    allowed = DEADLINE_SECONDS
+                    # A broken link hangs a transfer. Until the first call has returned, NCCL is only starting.
+                    if wait([future], allowed).not_done and is_nccl(ranks) and world.pulse.beats == beats:
+                        allowed *= _COLD_START_DEADLINES
+                        _wait_while_starting(future, allowed - DEADLINE_SECONDS, world.pulse)
+                    results[ranks] = future.result(0)
             except TimeoutError:
-                fault = (ranks, f"stalled for {DEADLINE_SECONDS:g} s")
+                fault = (ranks, f"stalled for {allowed:g} s")
             except CorruptedError:
                 fault = (ranks, "corrupts what is sent")
-            except dist.DistBackendError as error:
-                fault = (ranks, f"failed ({str(error).strip().splitlines()[-1][:200]})")
+            except (dist.DistError, torch.AcceleratorError, PeerLostError) as error:
+                # NCCL says that its peer has exited whenever a connection breaks. If so, the gathering below tells.
+                if isinstance(error, PeerLostError) and not is_nccl(ranks):
+                    raise
+                fault = (ranks, f"failed ({_reason(error)})")
         # Where one end fails the other stalls, and the failure is the better clue.
         if faults := sorted(filter(None, world.gather(fault)), key=lambda fault: fault[1].startswith("stalled")):
             failure = LinkError(*faults[0])
             failure.over_nccl = is_nccl(failure.ranks)
             raise failure
     return results
+
+
+def _wait_while_starting(future: "Future[T]", seconds: float, pulse: Pulse) -> None:
+    """This wait has a deadline of its own, so the watchdog is told that it is no stall."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and wait([future], 0.2).not_done:
+        pulse.beat("waiting for NCCL to start")
+
+
+def _reason(error: Exception) -> str:
+    """NCCL ends its message with the cause, and CUDA begins with it."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0 if isinstance(error, torch.AcceleratorError) else -1][:200]
 
 
 def expect(received: torch.Tensor, sent: torch.Tensor) -> None:

@@ -74,10 +74,10 @@ def exit_with(status: int, message: str = "", then: Callable[[], None] = lambda:
 
 
 @contextmanager
-def exit_unless_done_within(seconds: float, message: str) -> Iterator[None]:
+def exit_unless_done_within(seconds: float, message: str, status: int = 1) -> Iterator[None]:
     """For a call that can hang where no exception or signal handler reaches it."""
 
-    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), exit_with, (1, message))
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), exit_with, (status, message))
     timer.daemon = True
     timer.start()
     try:

@@ -15,6 +15,7 @@ from torch import Tensor
 from mpipe.hardware.device import Device
 from mpipe.hardware.meter import on_host
 from mpipe.planner.routes import Ranks
+from mpipe.runtime import nccl
 from mpipe.runtime.link_check import expect, nccl_is_allowed, try_links
 from mpipe.runtime.pulse import Pulse
 from mpipe.runtime.world import TIMEOUT, World
@@ -40,7 +41,7 @@ class Transfer:
 class Transport:
     def __init__(self, world: World, device: Device) -> None:
         self.rank, self.pulse, self._world, self._device = world.rank, world.pulse, world, device
-        self._cards = world.gather(device.card if nccl_is_allowed() else None)
+        self._cards = world.gather(nccl.identify_card(device.card, world.rank) if nccl_is_allowed() else None)
         self._groups: dict[Ranks, Any] = {}
         self._host_groups: dict[Ranks, Any] = {}
         self._used: set[tuple[Ranks, bool]] = set()
@@ -73,7 +74,7 @@ class Transport:
                     self._host_groups[ranks] = dist.new_group(list(ranks), TIMEOUT, "gloo")
                 # A group for each pair gives it a stream of its own, and torch closes groups in one order.
                 if self.uses_nccl(ranks) and ranks not in self._groups:
-                    self._groups[ranks] = dist.new_group(list(ranks), TIMEOUT, "nccl")
+                    self._groups[ranks] = nccl.new_group(ranks)
         by_nccl = [ranks for ranks, _ in new if self.uses_nccl(ranks)]
         try_links(self._world, self._device, by_nccl, self._use_once, self.uses_nccl)
         return bool(by_nccl)
@@ -107,7 +108,7 @@ class Transport:
             return Transfer(None, tensor, *about)
         with on_host(), self.pulse.waiting(about[1]):
             if self.uses_nccl((self.rank, peer)) and not between_hosts:
-                return Transfer(dist.isend(tensor, peer, self._nccl_group((self.rank, peer))), tensor, *about)
+                return Transfer(nccl.start_send(tensor, peer, self._nccl_group((self.rank, peer))), tensor, *about)
             staged = tensor.cpu()
             return Transfer(dist.isend(staged, peer), staged, *about)
 
@@ -117,7 +118,7 @@ class Transport:
             return Transfer(None, into.zero_(), *about)
         with on_host(), self.pulse.waiting(about[1]):
             if self.uses_nccl((self.rank, peer)) and not between_hosts:
-                return Transfer(dist.irecv(into, peer, self._nccl_group((self.rank, peer))), into, *about)
+                return Transfer(nccl.start_receive(into, peer, self._nccl_group((self.rank, peer))), into, *about)
             arriving = None if into.is_cpu else torch.empty_like(into, device="cpu")
             return Transfer(dist.irecv(into if arriving is None else arriving, peer), into, *about, arriving)
 

@@ -28,6 +28,8 @@ PEER_LOST_STATUS = 3
 _LONGEST_TICK, _LONGEST_TEXT = 0.5, 200
 # Once a connection has closed, a rank that misses so many notes is the one that has gone.
 _TICKS_OF_GRACE = 6
+_COMPILERS = ("triton.compiler.compiler", "triton.runtime.build")
+_LONGEST_COMPILATION_SECONDS = 900
 
 
 class Note(BaseModel):
@@ -80,6 +82,7 @@ class Watchdog:
         self._tick_seconds = min(_LONGEST_TICK, self._limit / 10)
         self._seen: dict[int, Sighting] = {}
         self._work, self._beats, self._ticks, self._idle_seconds = WorkMeter(), 0, 0, 0.0
+        self._compiling_seconds = 0.0
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
@@ -119,7 +122,9 @@ class Watchdog:
             self._closed.wait(self._tick_seconds)
 
     def _look(self) -> None:
-        has_worked = (self._work.has_advanced() and not self._pulse.may_wait) or _waits_for_a_person()
+        self._compiling_seconds = self._compiling_seconds + self._tick_seconds if _is_compiling() else 0.0
+        is_excused = _waits_for_a_person() or 0 < self._compiling_seconds < _LONGEST_COMPILATION_SECONDS
+        has_worked = (self._work.has_advanced() and not self._pulse.may_wait) or is_excused
         self._idle_seconds = (
             0.0 if has_worked or self._pulse.beats != self._beats else self._idle_seconds + self._tick_seconds
         )
@@ -180,6 +185,12 @@ def _waits_for_a_person() -> bool:
     """In a debugger, or writing to a terminal or pager that is paused."""
     frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
     return any(frame.f_globals.get("__name__") in ("bdb", "pydevd", "mpipe.report.display") for frame, _ in frames)
+
+
+def _is_compiling() -> bool:
+    """Any thread may be, since a card's backward pass has one of its own."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_globals.get("__name__") in _COMPILERS for frame in frames)
 
 
 def _is_alive(pid: int) -> bool:

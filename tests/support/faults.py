@@ -1,10 +1,12 @@
 """Ways for one rank to misbehave as mismatched or failing hardware would. Each gets the rank and its stop flag."""
 
+import atexit
 import errno
 import itertools
 import os
 import signal
 import sys
+import threading
 import time
 from collections import deque
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -14,7 +16,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from mpipe import run_folder, trainer
+from mpipe import run_folder, supervision, trainer
 from mpipe.checkpoint import slices
 from mpipe.checkpoint.shelf import Shelf
 from mpipe.hardware.cpu import CpuDevice
@@ -111,6 +113,7 @@ def pretend_cards(rank, stop, cards):
     """Takes the NCCL branches of the transport, with gloo groups standing in. None is a CPU worker."""
 
     def on_gloo(real, ranks, timeout, backend):
+        assert backend == "gloo" or os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
         return real(ranks, timeout, "gloo")
 
     with (
@@ -285,9 +288,12 @@ def skewed_clock(rank, stop, fast_rank):
 
 @contextmanager
 def broken_nccl(rank, stop):
-    """It stalls with peer-to-peer transfers, and without them it delivers zeros."""
+    """It stalls with peer-to-peer transfers, then it fails with cuMem, and without both it delivers zeros."""
 
     def faulty(real, transport, into, peer):
+        if os.environ.get("MPIPE_LINKS") == "no-p2p":
+            with transport.pulse.waiting("receiving"):
+                raise dist.DistBackendError("NCCL error\nncclRemoteError: remote process exited or a network error")
         transfer = real(transport, into, peer)
         if transport.uses_nccl((rank, peer)) and rank == 1:
             time.sleep(3600 * ("NCCL_P2P_DISABLE" not in os.environ))
@@ -299,6 +305,37 @@ def broken_nccl(rank, stop):
         pretend_cards(rank, stop, ["one", "other"]),
         mock.patch.object(link_check, "DEADLINE_SECONDS", 3.0),
         _wrapped(True, (Transport, "receive", faulty)),
+    ):
+        yield
+
+
+def compiling(rank, stop, bad_rank, seconds):
+    """In update 2, another thread waits for Triton's compiler while the rank's own waits for that thread."""
+    compiler = {"__name__": "triton.compiler.compiler", "time": time}
+    exec("def compile(seconds): time.sleep(seconds)", compiler)
+
+    def delayed(real, engine, update, *arguments):
+        if update == 2:
+            with engine._world.pulse.waiting("computing"):
+                (thread := threading.Thread(target=compiler["compile"], args=[seconds])).start()
+                thread.join()
+        real(engine, update, *arguments)
+
+    return _wrapped(rank == bad_rank, (Engine, "step", delayed))
+
+
+@contextmanager
+def fails_with_nccl_pending(rank, stop, bad_rank):
+    """Whatever runs at the interpreter's exit would wait for ever."""
+
+    def failing(real, engine, *arguments):
+        atexit.register(time.sleep, 3600)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise ValueError("a bug")
+
+    with (
+        mock.patch.object(supervision, "_may_use_nccl", return_value=True),
+        _wrapped(rank == bad_rank, (Engine, "step", failing)),
     ):
         yield
 

@@ -12,7 +12,7 @@ from unittest import mock
 import torch.distributed as dist
 
 _RECORDED = ("isend", "irecv", "all_reduce", "broadcast", "reduce", "all_gather", "all_gather_object")
-_UNMODELLED = ("send", "recv", "batch_isend_irecv", "barrier", "scatter", "gather", "all_to_all", "reduce_scatter")
+_UNMODELLED = ("send", "recv", "barrier", "scatter", "gather", "all_to_all", "reduce_scatter")
 
 
 class Call(NamedTuple):
@@ -52,7 +52,17 @@ def recording():
 
         return record
 
+    def record_batch(operations, real=dist.batch_isend_irecv):
+        (only,) = operations
+        assert only.tensor.is_contiguous() and not only.tag
+        assert only.group.size() == 2, "every rank of a group must take part in its first batch"
+        ends = (dist.get_rank(), only.peer) if only.op.__name__ == "isend" else (only.peer, dist.get_rank())
+        # A batched call and a plain one use different communicators, and so never match.
+        calls.append(Call("transfer", ends, (only.tensor.numel(), str(only.tensor.dtype), "batched")))
+        return real(operations)
+
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(dist, "batch_isend_irecv", record_batch))
         for name in _RECORDED:
             stack.enter_context(mock.patch.object(dist, name, recorder(name)))
         for name in _UNMODELLED:

@@ -32,7 +32,7 @@ from mpipe.runtime.signals import StopRequest
 from mpipe.runtime.world import Seat, World
 from mpipe.trainer import train
 from mpipe.worker import Worker
-from tests.support import faults, own_layers, timings
+from tests.support import faults, interpreter, own_layers, timings
 from tests.support.nccl_rules import recording
 
 ROOT = Path(__file__).parents[2]
@@ -194,6 +194,8 @@ def _run_case(world, name, case):
         stack.enter_context(
             mock.patch.object(RunFolder, "save", lambda *a: (seen.saves.append(a[1].update), save(*a))[1])
         )
+        if recipe.settings.common.kernels == "fused":
+            stack.enter_context(interpreter.sped_up())
         if not case.timed:
             stack.enter_context(timings.made_up(name, world.rank))
         if case.fault:
