@@ -53,14 +53,12 @@ def _split(x: Tensor) -> list[Tensor]:
 
 def _turn(sources: list[Tensor], results: list[Tensor], table: Tensor | None, direction: int) -> None:
     """Copies queries, keys and values, and turns the first two."""
-    turned = 0
-    if table is not None:
-        turned, (cos, sin) = 2, table.to(results[0].dtype)[:, None, None].unbind(3)
+    turned = 0 if table is None else 2
+    if table is not None:  # Whole heads at a time, since a CPU does not vectorise a short half.
+        cos, sin = table.to(results[0].dtype)[:, None, None].unbind(3)
+        own, other = torch.cat([cos, cos], 3), torch.cat([-sin, sin][::direction], 3)
         for source, result in zip(sources[:turned], results):
-            for own, other, half, sign in zip(
-                source.chunk(2, 4), source.chunk(2, 4)[::-1], result.chunk(2, 4), (-1, 1)
-            ):
-                torch.mul(own, cos, out=half).addcmul_(other, sin, value=sign * direction)
+            torch.mul(source.roll(table.shape[2], 4), other, out=result).addcmul_(source, own)
     for source, result in zip(sources[turned:], results[turned:]):
         result.copy_(source)
 
