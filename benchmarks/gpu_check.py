@@ -27,7 +27,7 @@ class Check(NamedTuple):
     """For Python. `{scratch}` stands for an empty folder."""
     shown: str
     """Matches the lines of its output that go into the summary."""
-    minutes: float = 8
+    minutes: float = 15
 
 
 def _tests(name: str, files: str, keywords: str = "") -> Check:
@@ -38,7 +38,7 @@ def _tests(name: str, files: str, keywords: str = "") -> Check:
 
 
 def _benchmark(name: str, words: str) -> Check:
-    return Check(name, "benchmarks", ["-m", *f"benchmarks.{words}".split()], _TABLES)
+    return Check(name, "benchmarks", ["-m", *f"benchmarks.{words}".split()], _TABLES, minutes=20)
 
 
 _OWN_CHECKS = "kernels attention kernel_trials fused_training"

@@ -10,7 +10,7 @@ import torch
 from mpipe.config.recipe import Recipe
 from mpipe.hardware import host
 from mpipe.job import Job
-from mpipe.measure.kernel_trials import choose_kernels
+from mpipe.measure.kernel_trials import choose_on_every_rank
 from mpipe.report.plan_table import table
 from mpipe.run_folder import RunFolder
 from mpipe.sizes import GIB, format_bytes
@@ -86,7 +86,7 @@ def _kernel_lines(worker: Worker) -> Iterator[str]:
 def _kernel_table(worker: Worker, recipe: Recipe) -> list[str]:
     """Lists the trials in the recipe's type, and in each device's fastest."""
     device, devices, choice = worker.device, worker.devices, recipe.settings.common.kernels
-    fastest = worker.world.each(lambda: choose_kernels(device, device.traits.fastest, choice))
+    fastest = choose_on_every_rank(worker.world, device, device.traits.fastest, choice)
     rows = [["rank", "type", "kernel", "used", "against its eager form"]]
     for rank, both in enumerate(zip(devices.verdicts, fastest)):
         for precision, trials, kept, _ in {each.precision: each for each in both}.values():

@@ -15,12 +15,12 @@ from mpipe.errors import PeerLostError, SharedError, UserError
 from mpipe.hardware.devices import local_devices, process_settings_restored, take_cores
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.report.display import say
-from mpipe.runtime import launch
+from mpipe.runtime import launch, nccl
 from mpipe.runtime.link_check import LinkError, fallback
 from mpipe.runtime.pulse import Pulse
 from mpipe.runtime.signals import Interrupted, StopRequest, exit_unless_done_within, exit_with
 from mpipe.runtime.watchdog import PEER_LOST_STATUS, Watchdog
-from mpipe.runtime.world import Seat, World
+from mpipe.runtime.world import World
 from mpipe.worker import Worker
 
 Command = Callable[[Worker, Recipe], int]
@@ -71,42 +71,38 @@ def _work(
         failure = UserError(f"Rank {seat.rank} ({spec.label}) ran out of memory in {pulse}: {reason}.{smaller}")
         report(failure)
         watchdog.close(str(failure))
-        return _leave(2, spec, seat)
+        return _leave(2)
     except PeerLostError:
         with stop.deferred():
             watchdog.await_verdict()
         watchdog.close()
-        return _leave(PEER_LOST_STATUS, spec, seat)
+        return _leave(PEER_LOST_STATUS)
     except UserError as error:  # This rank's alone, as from a user's layer or data.
         report(error)
         watchdog.close(str(error))
-        return _leave(2, spec, seat)
+        return _leave(2)
     except Interrupted as interruption:
         if watchdog.sees_a_death():  # Then the signal is only the launcher's answer to it.
             watchdog.await_verdict()
         watchdog.close(f"Rank {seat.rank} ({spec.label}) was stopped by a signal.")
-        _leave(interruption.exit_status, spec, seat)
+        _leave(interruption.exit_status)
         raise
     except Exception as error:
         watchdog.close(f"Rank {seat.rank} ({spec.label}) failed in {pulse}: {error!r}")
         error.add_note(f"mpipe: this was rank {seat.rank} ({spec.label}), in {pulse}.")
-        _leave(1, spec, seat, error)
+        _leave(1, error)
         raise
     finally:
         if seat.size == 1 and dist.is_initialized():  # A notebook lives on, and may try again.
             dist.destroy_process_group()
 
 
-def _may_use_nccl(spec: DeviceSpec, seat: Seat) -> bool:
-    return spec.kind == "cuda" and seat.size > 1
-
-
-def _leave(status: int, spec: DeviceSpec, seat: Seat, unreported: Exception | None = None) -> int:
+def _leave(status: int, unreported: Exception | None = None) -> int:
     """Returns the status, or exits at once if a kernel of NCCL's may be waiting for a rank that will never answer.
 
     Freeing a pinned buffer or a communicator would then wait for that kernel, with the watchdog already closed.
     """
-    if not _may_use_nccl(spec, seat):
+    if not nccl.has_been_used():
         return status
     if unreported:
         traceback.print_exception(unreported)

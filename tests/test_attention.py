@@ -113,6 +113,7 @@ def test_flash_attention_is_told_the_window_and_takes_its_own_backward_pass():
     ("length", "size", "dropout", "best"),
     [
         (1024, 128, 0.0, SDPBackend.CUDNN_ATTENTION),
+        (None, 128, 0.0, SDPBackend.FLASH_ATTENTION),
         (1023, 128, 0.0, SDPBackend.FLASH_ATTENTION),
         (1024, 64, 0.1, SDPBackend.FLASH_ATTENTION),
         (1024, 192, 0.1, SDPBackend.FLASH_ATTENTION),

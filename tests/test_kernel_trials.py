@@ -18,7 +18,7 @@ from mpipe.hardware.kernels import TRITON_KERNELS
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import card_traits
 from mpipe.measure import kernel_trials
-from mpipe.measure.kernel_cases import Cases
+from mpipe.measure.kernel_cases import INTERPRETED, Cases
 from mpipe.measure.kernel_trials import choose_kernels
 from mpipe.ops import launch
 from tests.support.commands import MPIPE, run
@@ -43,7 +43,7 @@ def card(triton_device, monkeypatch):
         return 2.0 if not kernels.fused else 2.1 if kernels.fused & device.slow else 1.0
 
     monkeypatch.setattr(kernel_trials, "_is_interpreted", lambda: False)
-    monkeypatch.setattr(kernel_trials, "Cases", lambda where, dtype, _: Cases(where, dtype, is_small=True))
+    monkeypatch.setattr(kernel_trials, "Cases", lambda where, dtype, _: Cases(where, dtype, INTERPRETED))
     monkeypatch.setattr(kernel_trials, "_seconds", seconds)
     return device
 
@@ -77,6 +77,7 @@ def test_a_slower_kernel_is_left_out_unless_all_are_asked_for(card):
         ("rotary.turn", "key", lambda values: values[-1:].add_(1), {"rotary"}),
         ("norm.backward", "weight_sums", lambda values: values.mul_(1.01), {"rms_norm", "layer_norm"}),
         ("adam.step", "square", lambda values: values[:1].fill_(torch.nan), {"adam"}),
+        ("adam.step", "master", lambda values: values.mul_(1.001 if values.dtype == torch.float32 else 1), {"adam"}),
         ("loss.gradient", "logits", lambda values: values[-1:].fill_(2), {"cross_entropy"}),
         ("residual.forward", "x", lambda values: values.view(torch.int16)[:1].add_(1), {"residual"}),
     ],
@@ -86,6 +87,20 @@ def test_a_kernel_that_is_wrong_anywhere_is_left_out_or_refused(card, kernel, ar
         assert set(TRITON_KERNELS) - choose_kernels(card, "fp16", "auto").kept == left_out
     with pytest.raises(UserError, match=f"on cuda:0: ({'|'.join(left_out)}) disagrees with its eager form"):
         choose_kernels(card, "fp16", "fused")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "argument", "left_out"),
+    [("adam.step", "mean", {"adam"}), ("tiles.add_rows", "total", set(TRITON_KERNELS) - {"cross_entropy", "adam"})],
+)
+def test_a_kernel_that_forgets_what_it_should_add_to_is_left_out(card, kernel, argument, left_out):
+    def forget_and_run(launched):
+        if launched.kernel == kernel:
+            launched.arguments[argument].zero_()
+        launched.run()
+
+    with launch.intercepting(forget_and_run):
+        assert set(TRITON_KERNELS) - choose_kernels(card, "bf16", "auto").kept == left_out
 
 
 def test_answers_are_cached_by_card_and_type_but_errors_are_not(card, tmp_path):
@@ -139,6 +154,9 @@ def test_torchs_own_kernels_are_tried_where_they_could_serve_and_dropped_if_they
 
 
 def test_a_cpu_runs_fused_kernels_only_when_asked_and_interpreted(triton_device, tmp_path):
+    if triton_device.type == "cuda":
+        pytest.skip("runs the interpreter")
+
     def report(choice, interpret):
         command = [*MPIPE, "doctor", "devices=cpu", f"kernels={choice}"]
         return run(command, tmp_path, os.environ | {"TRITON_INTERPRET": interpret})

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from mpipe.config.settings import Optimizer
 from mpipe.hardware.kernels import TRITON_KERNELS, Kernels
-from mpipe.measure.kernel_cases import Cases
+from mpipe.measure.kernel_cases import INTERPRETED, Cases
 from mpipe.model.layout import TensorSpec
 from mpipe.model.partners import Partners
 from mpipe.ops import launch, norm
@@ -299,7 +299,7 @@ def test_kernels_move_the_bytes_that_the_tracer_counts_and_stay_inside_their_ten
         assert moved == pytest.approx(launched.moved_bytes, rel=0.005), launched.kernel
         launches.append(launched.kernel)
 
-    case = Cases(triton_device, torch.bfloat16, is_small=True).of(kernel)
+    case = Cases(triton_device, torch.bfloat16, INTERPRETED).of(kernel)
     with noting("create_masked_load", 1), noting("create_masked_store", 2), launch.intercepting(run):
         case(Kernels(fused=frozenset([kernel])))
     assert launches

@@ -50,7 +50,10 @@ def test_ranks_on_one_card_pass_for_two_hosts_only_when_asked(environment):
 
 def test_torch_is_kept_from_aborting_on_nccls_errors_whatever_torchrun_has_set(environment):
     environment[variable := "TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
-    with mock.patch.object(dist, "new_group", lambda *_: environment[variable]):
+    with (
+        mock.patch.object(dist, "new_group", lambda *_: environment[variable]),
+        mock.patch.object(nccl, "_has_been_used"),
+    ):
         assert (nccl.new_group((0, 1)), environment[variable]) == ("0", "1")
 
 

@@ -240,6 +240,15 @@ def test_rotary_tables_are_made_once_for_all_layers_and_passes():
     assert frequencies.call_count == 1
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["gpt2", "smollm2_135m"])
+def test_the_loaded_module_can_be_traced_and_exported(name):
+    architecture = replace(named_architecture(name), layers=1, dim=16, ffn_dim=8, heads=2, vocab_size=9)
+    model, ids = LanguageModel(architecture, InitialWeights(architecture, 1)).eval(), families.random_ids(2, 6, vocab=9)
+    for frozen in (torch.jit.trace(model, ids, check_trace=False), torch.export.export(model, (ids,)).module()):
+        torch.testing.assert_close(frozen(ids.flip(1)), model(ids.flip(1)))
+
+
 def test_activation_dropout_drops_the_mlps_columns_in_training_only():
     architecture = replace(SMALL, activation_dropout=0.25)
     mlp, x = whole_model(architecture, None)[2], torch.ones(10, 100, 48)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +25,21 @@ Case = Callable[[Kernels], list[Tensor]]
 """Runs forward and backward on the same inputs each time, and returns every result and gradient."""
 
 
-class Cases:
-    """No size fills a whole number of tiles, so every mask is tried. The small ones are for the interpreter."""
+class Size(NamedTuple):
+    """None of these fills a whole number of tiles, so every mask is tried."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, is_small: bool) -> None:
+    rows: int
+    width: int
+    length: int
+
+
+FULL, QUARTER, INTERPRETED = Size(4093, 4080, 1024), Size(4093, 1008, 512), Size(11, 48, 16)
+
+
+class Cases:
+    def __init__(self, device: torch.device, dtype: torch.dtype, size: Size) -> None:
         self._device, self._dtype, self._generator = device, dtype, torch.Generator(device).manual_seed(0)
-        self._rows, self._width, self._length = (11, 48, 16) if is_small else (4093, 4080, 1024)
+        self._rows, self._width, self._length = size
 
     def of(self, kernel: Kernel) -> Case:
         makers: dict[Kernel, Callable[[], Case]] = {
@@ -57,7 +67,10 @@ class Cases:
         upstream: list[Tensor] = []
 
         def run(kernels: Kernels) -> list[Tensor]:
-            leaves, parameters = [x.detach().requires_grad_() for x in inputs], list(map(_parameter, weights))
+            leaves, parameters = (
+                [x.detach().requires_grad_() for x in inputs],
+                [self._parameter(each) for each in weights],
+            )
             with torch.enable_grad():
                 results = forward(Ops(kernels), *(leaf.clone() for leaf in leaves), *parameters)
             if not upstream:
@@ -67,6 +80,13 @@ class Cases:
             return [each.detach() for each in (*results, *gradients) if each is not None]
 
         return run
+
+    def _parameter(self, values: Tensor) -> nn.Parameter:
+        """Its gradient starts at about the size of what is added, so that overwriting it shows."""
+        parameter = nn.Parameter(values)
+        parameter.grad_dtype = torch.float32
+        parameter.grad = torch.full_like(values, self._rows**0.5, dtype=torch.float32)
+        return parameter
 
     def _norm(self, has_bias: bool) -> Case:
         def forward(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
@@ -112,9 +132,9 @@ class Cases:
 
     def _adam(self) -> Case:
         """Takes a matrix and two vectors, as a unit has: in fp32, with a master copy, and without one."""
-        shapes = [(self._rows // 2, self._width), (self._width,), (self._width,)]
+        shapes = [(self._rows // 3, self._width), (self._width,), (self._width,)]
         values = [(self._random(*shape), self._random(*shape)) for shape in shapes]
-        options = Optimizer.model_validate({"_name": "adamw", "weight_decay": 0.1})
+        options = Optimizer.model_validate({"_name": "adamw", "weight_decay": 0.1, "adam_betas": (0.5, 0.75)})
         types = dict.fromkeys([(torch.float32, torch.float32), (self._dtype, torch.float32), (self._dtype,) * 2])
 
         def run(kernels: Kernels) -> list[Tensor]:
@@ -126,8 +146,10 @@ class Cases:
                     slots.append(
                         Slot.around(TensorSpec("", "", weight.shape), *own, options, master_dtype, self._device)
                     )
+                    slots[-1].state["exp_avg"].copy_(weight)
+                    slots[-1].state["exp_avg_sq"].copy_(weight).square_().add_(0.01)
                 update(slots, options, Step(3, 0.5, 0.25, seed=0), values[0][0].numel(), kernels.fused)
-                results += [tensor for slot in slots for tensor in (slot.weight, *slot.state.values())]
+                results += [tensor for slot in slots for tensor in (slot.weight, slot.master, *slot.state.values())]
             return results
 
         return run
@@ -143,12 +165,11 @@ class Cases:
         return run
 
     def _attention(self, window: int | None) -> Case:
-        inputs = [self._random(4, self._length, heads, 128) for heads in (16, 4, 4)]
-        return self._differentiated(lambda ops, *own: (ops.attention(*own, window, 0.0, None),), inputs, [])
+        """Takes grouped heads of their own, as after rotary positions, and GPT-2's views of one projection."""
+        grouped = [self._random(4, self._length, heads, 128) for heads in (16, 4, 4)]
 
+        def forward(ops: Ops, packed: Tensor, *own: Tensor) -> tuple[Tensor, ...]:
+            both = (ops.split_heads(packed, None, None), own)
+            return tuple(ops.attention(query, key, value, window, 0.0, None) for query, key, value in both)
 
-def _parameter(values: Tensor) -> nn.Parameter:
-    parameter = nn.Parameter(values)
-    parameter.grad_dtype = torch.float32
-    parameter.grad = torch.zeros_like(values, dtype=torch.float32)
-    return parameter
+        return self._differentiated(forward, [self._random(4, self._length, 25, 3, 64), *grouped], [])

@@ -1,12 +1,12 @@
 """Runs each kernel beside its eager form on a real device, and keeps those that agree and are faster."""
 
-import gc
 import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from subprocess import CalledProcessError
 from typing import NamedTuple
 
 import torch
@@ -19,13 +19,17 @@ from mpipe.errors import UserError
 from mpipe.files import building_folder
 from mpipe.hardware.device import DTYPES, Device
 from mpipe.hardware.kernels import TRITON_KERNELS, Kernel, Kernels
-from mpipe.measure.kernel_cases import Case, Cases
+from mpipe.measure.kernel_cases import FULL, INTERPRETED, QUARTER, Case, Cases
 from mpipe.ops.launch import add_partial_sums_
+from mpipe.runtime.world import World
+from mpipe.sizes import GIB
 
 # Where cuDNN cannot run, torch falls back in silence, and noise alone would decide.
 _LEAST_SPEED_UP: dict[Kernel, float] = {"cudnn_attention": 1.05}
 _TIMED_RUNS, _BACKLOG_WIDTH = 5, 4096
 _LEAST_TOLERANCE = 2e-5
+# The full sizes take up to 830 MiB.
+_ROOM_FOR_FULL_SIZES = 1.5 * GIB
 
 
 class Trial(NamedTuple):
@@ -44,6 +48,14 @@ class Verdicts(NamedTuple):
     kept: frozenset[Kernel] = frozenset()
     obstacle: str | None = None
     """Why no Triton kernel can run there."""
+
+
+def choose_on_every_rank(world: World, device: Device, precision: Precision, choice: KernelChoice) -> list[Verdicts]:
+    """Of the ranks on one card, one goes first and the rest find its answers. Together they would time each other."""
+    cards = world.gather((world.seat.machine, device.card))
+    is_first = device.card is None or cards.index(cards[world.rank]) == world.rank
+    first = world.each(lambda: choose_kernels(device, precision, choice) if is_first else None)[world.rank]
+    return world.each(lambda: first or choose_kernels(device, precision, choice))
 
 
 def choose_kernels(device: Device, precision: Precision, choice: KernelChoice) -> Verdicts:
@@ -79,7 +91,9 @@ def _obstacle(device: Device, choice: KernelChoice) -> str | None:
     except ImportError as error:
         return f"Triton cannot be imported ({_first_line(error)})"
     except Exception as error:  # Its errors have no common type.
-        return f"Triton cannot build a kernel, for which it needs a C compiler and Python.h ({_first_line(error)})"
+        is_of_the_compiler = isinstance(error, CalledProcessError) or "compiler" in str(error)
+        what = "needs a C compiler and Python.h" if is_of_the_compiler else "cannot run a kernel"
+        return f"Triton {what} ({_first_line(error)})"
     return None
 
 
@@ -106,15 +120,15 @@ def _remembered(device: Device, precision: Precision, kernel: Kernel, eager: Ker
     file = cache_entry("kernel", *identity, _triton_version(kernel)) / "trial.json"
     with suppress(OSError, ValueError, TypeError):
         return Trial(*json.loads(file.read_text()))
+    is_roomy = min(device.free_bytes(), device.spec.cap or 2**62) >= _ROOM_FOR_FULL_SIZES
+    cases = Cases(
+        device.torch_device, DTYPES[precision], INTERPRETED if is_interpreted else FULL if is_roomy else QUARTER
+    )
     try:
-        case = Cases(device.torch_device, DTYPES[precision], is_interpreted).of(kernel)
-        trial = _try(device, kernel, case, eager, DTYPES[precision], is_timed=not is_interpreted)
+        trial = _try(device, kernel, cases.of(kernel), eager, DTYPES[precision], is_timed=not is_interpreted)
     except Exception as error:
         _check_context(device, kernel)
         return Trial(kernel, f"fails ({_first_line(error)})")
-    finally:
-        case = None  # type: ignore[assignment]
-        gc.collect()
     with suppress(OSError), building_folder(file.parent) as building:
         (building / file.name).write_text(json.dumps(trial))
     return trial
@@ -125,7 +139,9 @@ def _try(device: Device, kernel: Kernel, case: Case, eager: Kernels, dtype: torc
     expected, actual = case(eager), case(fused)
     # The ranks of a tensor-parallel stage hold one residual stream, whichever form each of them uses.
     is_exact = kernel != "residual" or torch.equal(actual[0], expected[0])
-    if not is_exact or not all(_agrees(*pair, dtype) for pair in zip(actual, expected, strict=True)):
+    # Adam's fp32 state owes nothing to the 16-bit type. Any other result does, through the eager form's roundings.
+    pairs = zip(actual, expected, strict=True)
+    if not is_exact or not all(_agrees(one, other, one.dtype if kernel == "adam" else dtype) for one, other in pairs):
         return Trial(kernel, "disagrees with its eager form")
     del expected, actual
     return Trial(kernel, None, _seconds(device, case, eager) / _seconds(device, case, fused) if is_timed else None)

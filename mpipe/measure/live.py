@@ -9,7 +9,7 @@ from mpipe.hardware import host
 from mpipe.hardware.device import Device
 from mpipe.hardware.host import share_of_memory
 from mpipe.hardware.traits import choose_precisions
-from mpipe.measure.kernel_trials import choose_kernels
+from mpipe.measure.kernel_trials import choose_on_every_rank
 from mpipe.measure.links import measure_links
 from mpipe.measure.pooling import pool_timings
 from mpipe.measure.probes import plan_probes
@@ -35,7 +35,7 @@ class LiveDevices:
         self.labels, traits = zip(*world.gather((device.spec.label, device.traits)))
         self.precisions = choose_precisions(traits, settings)
         world.pulse.begin("trying the kernels")
-        self.verdicts = world.each(lambda: choose_kernels(device, self.precisions[world.rank], settings.common.kernels))
+        self.verdicts = choose_on_every_rank(world, device, self.precisions[world.rank], settings.common.kernels)
         world.pulse.begin("start-up")
         # The ranks of a stage all-reduce once for each chunk of the loss, so a card beside a CPU takes the CPU's.
         chunks = min(each.loss_chunks for each in traits)

@@ -92,7 +92,8 @@ class WorkCounter(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        # torch 2.11 has no fake form of this product, which only fills its `out`.
+        result = kwargs["out"] if func is _aten.addmm.dtype_out else func(*args, **(kwargs or {}))
         operator: Any = func
         packet, inputs = operator.overloadpacket, _tensors(args)
         outputs = _tensors(args[:1] if result is None else result if isinstance(result, tuple) else (result,))

@@ -19,7 +19,8 @@ def causal_attention(
 ) -> Tensor:
     """From [samples, length, heads, size] to [samples, length, features]. The queries are those of the last keys."""
     (samples, queries, query_heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
-    reach, backends = min(window or keys, keys), attention_backends(queries, size, dropout, kernels)
+    is_plain = queries == (reach := min(window or keys, keys)) == keys
+    backends = attention_backends(queries if is_plain else None, size, dropout, kernels)
     has_flash = SDPBackend.FLASH_ATTENTION in backends
     if has_flash and reach < keys == queries and size % 8 == 0 and "flash_window" in kernels.fused:
         # torch's public function has no window yet. This is the operator beneath it.
@@ -30,7 +31,6 @@ def causal_attention(
         if queries == 1 and reach == keys:  # One token needs no mask, so a head's queries can pass for a sequence.
             heads = (query.reshape(samples, kv_heads, -1, size), key.transpose(1, 2), value.transpose(1, 2))
             return F.scaled_dot_product_attention(*heads, dropout_p=dropout, scale=scale).reshape(samples, 1, -1)
-        is_plain = queries == reach == keys
         if query_heads > kv_heads and not (has_flash and is_plain):
             # Without FlashAttention, `enable_gqa` would silently select the quadratic kernel.
             key, value = (x.repeat_interleave(query_heads // kv_heads, 2) for x in (key, value))
@@ -44,8 +44,8 @@ def causal_attention(
         return mixed.transpose(1, 2).flatten(2)
 
 
-def attention_backends(length: int, size: int, dropout: float, kernels: Kernels) -> list[SDPBackend]:
-    """Lists the kernels that a card may use, the best first.
+def attention_backends(length: int | None, size: int, dropout: float, kernels: Kernels) -> list[SDPBackend]:
+    """Lists the kernels that a card may use, the best first. `length` is None where there is a mask or a past.
 
     On sm_86, 89 and 120, torch uses FlashAttention for some wide heads only while gradients are off. A recomputed unit
     would then draw another dropout mask than in its first pass, so those heads never get it.
@@ -55,7 +55,7 @@ def attention_backends(length: int, size: int, dropout: float, kernels: Kernels)
         return backends
     backends.insert(0, SDPBackend.FLASH_ATTENTION)
     # cuDNN would round the rate of dropout to sixteenths.
-    suits_cudnn = not dropout and size <= _CUDNN_WIDEST_HEAD and length % _CUDNN_LENGTH_MULTIPLE == 0
-    if suits_cudnn and "cudnn_attention" in kernels.fused:
+    is_round = length is not None and length % _CUDNN_LENGTH_MULTIPLE == 0
+    if is_round and not dropout and size <= _CUDNN_WIDEST_HEAD and "cudnn_attention" in kernels.fused:
         backends.insert(0, SDPBackend.CUDNN_ATTENTION)
     return backends

@@ -52,6 +52,8 @@ class Ops:
 
     def add_to_stream_(self, x: Tensor, bias: Tensor | None, mask: Mask, stream: Tensor) -> Tensor:
         """Returns `stream + dropout(x + bias)`, in the place of `x`."""
+        if torch.jit.is_tracing():  # It cannot follow a function that works in place.
+            return stream + mask.applied_to(x if bias is None else x + bias)
         return Residual.apply(x, bias, mask, stream, self._kernels)
 
     def loss(self, weight: Tensor, vocab: range, group: AllReduce) -> ChunkedLoss:

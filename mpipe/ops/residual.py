@@ -46,8 +46,8 @@ class Residual(Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, mask: Mask, stream: Tensor, kernels: Kernels) -> Tensor:
         ctx.save_for_backward(mask.kept)
         ctx.bias, ctx.scale, ctx.is_fused = bias, mask.scale, "residual" in kernels.fused and x.is_contiguous()
-        ctx.mark_dirty(x)
         (_fused_forward_ if ctx.is_fused else _eager_forward_)(x, bias, mask, stream.contiguous())
+        ctx.mark_dirty(x)
         return x
 
     @staticmethod

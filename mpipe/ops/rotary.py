@@ -29,20 +29,21 @@ class SplitHeads(Function):
         parts = _split(x)
         if table is None:
             return tuple(part.flatten(2, 3) for part in parts)
+        if not ctx.is_fused:  # A view of the values would keep the unrotated queries and keys alive too.
+            return tuple(part.flatten(2, 3) for part in (*_turn(parts[:2], table, 1), parts[2].contiguous()))
         results = [x.new_empty(*x.shape[:2], part.shape[2] * part.shape[3], x.shape[4]) for part in parts]
-        if ctx.is_fused:
-            _launch(x.contiguous(), results, table, None, backward=False)
-        else:
-            _turn(parts, [result.view_as(part) for result, part in zip(results, parts)], table, 1)
+        _launch(x.contiguous(), results, table, None, backward=False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x, total = grads[0].new_empty(ctx.shape), gradient_if_trained(ctx.bias)
+        total = gradient_if_trained(ctx.bias)
         if ctx.is_fused:
+            grad_x = grads[0].new_empty(ctx.shape)
             _launch(grad_x, [grad.contiguous() for grad in grads], ctx.table, total, backward=True)
         else:
-            _turn([grad.unflatten(2, (ctx.shape[2], -1)) for grad in grads], _split(grad_x), ctx.table, -1)
+            parts = [grad.unflatten(2, (ctx.shape[2], -1)) for grad in grads]
+            grad_x = torch.cat(parts if ctx.table is None else [*_turn(parts[:2], ctx.table, -1), parts[2]], 3)
             add_column_sums_(total, grad_x.flatten(2).flatten(0, 1))
         return grad_x, None, None, None
 
@@ -51,16 +52,11 @@ def _split(x: Tensor) -> list[Tensor]:
     return list(x.split([x.shape[3] - 2, 1, 1], 3))
 
 
-def _turn(sources: list[Tensor], results: list[Tensor], table: Tensor | None, direction: int) -> None:
-    """Copies queries, keys and values, and turns the first two."""
-    turned = 0 if table is None else 2
-    if table is not None:  # Whole heads at a time, since a CPU does not vectorise a short half.
-        cos, sin = table.to(results[0].dtype)[:, None, None].unbind(3)
-        own, other = torch.cat([cos, cos], 3), torch.cat([-sin, sin][::direction], 3)
-        for source, result in zip(sources[:turned], results):
-            torch.mul(source.roll(table.shape[2], 4), other, out=result).addcmul_(source, own)
-    for source, result in zip(sources[turned:], results[turned:]):
-        result.copy_(source)
+def _turn(parts: list[Tensor], table: Tensor, direction: int) -> list[Tensor]:
+    """Takes whole heads at a time, since a CPU does not vectorise a short half."""
+    cos, sin = table.to(parts[0].dtype)[:, None, None].unbind(3)
+    own, other = torch.cat([cos, cos], 3), torch.cat([-sin, sin][::direction], 3)
+    return [part.roll(table.shape[2], 4).mul_(other).addcmul_(part, own) for part in parts]
 
 
 def _launch(packed: Tensor, parts: list[Tensor], table: Tensor | None, total: Tensor | None, backward: bool) -> None:

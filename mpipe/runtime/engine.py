@@ -56,7 +56,7 @@ class Gradients:
 
 def _share_of_each(batch: Batch | Batches) -> float:
     """Returns one token's weight in the mean. A batch in which none counts has a loss and gradients of zero."""
-    return 1 / batch.token_count if batch.token_count else 0.0
+    return 1 / max(batch.token_count, 1)
 
 
 def _ignore(_: object) -> None:

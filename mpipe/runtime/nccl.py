@@ -12,6 +12,11 @@ from mpipe.runtime.world import TIMEOUT
 
 ONE_CARD_VARIABLE = "MPIPE_NCCL_ON_ONE_CARD"
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_has_been_used = False
+
+
+def has_been_used() -> bool:
+    return _has_been_used
 
 
 def identify_card(card: str | None, rank: int) -> str | None:
@@ -27,6 +32,8 @@ def new_group(ranks: Ranks) -> Any:
 
     torchrun sets the variable too, so it is overridden rather than given a default. The watchdog ends what hangs.
     """
+    global _has_been_used
+    _has_been_used = True
     before = os.environ.get(_ERROR_HANDLING)
     os.environ[_ERROR_HANDLING] = "0"
     try:

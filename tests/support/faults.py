@@ -16,14 +16,14 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from mpipe import run_folder, supervision, trainer
+from mpipe import run_folder, trainer
 from mpipe.checkpoint import slices
 from mpipe.checkpoint.shelf import Shelf
 from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.cuda import CudaDevice
 from mpipe.hardware.meter import on_host
 from mpipe.journal import Journal
-from mpipe.measure import live
+from mpipe.measure import kernel_trials, live
 from mpipe.ops import gradients, linear, loss
 from mpipe.planner import correction, search
 from mpipe.runtime import executor, link_check, stage
@@ -99,7 +99,7 @@ def kernels_by_rank(rank, stop, *choices):
     def own(real, device, precision, choice):
         return real(device, precision, choices[rank])
 
-    with other_card(rank, stop), _wrapped(True, (live, "choose_kernels", own)):
+    with other_card(rank, stop), _wrapped(True, (kernel_trials, "choose_kernels", own)):
         yield
 
 
@@ -334,7 +334,7 @@ def fails_with_nccl_pending(rank, stop, bad_rank):
         raise ValueError("a bug")
 
     with (
-        mock.patch.object(supervision, "_may_use_nccl", return_value=True),
+        pretend_cards(rank, stop, ["one", "other"]),
         _wrapped(rank == bad_rank, (Engine, "step", failing)),
     ):
         yield
