@@ -241,9 +241,10 @@ def test_rotary_tables_are_made_once_for_all_layers_and_passes():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["gpt2", "smollm2_135m"])
-def test_the_loaded_module_can_be_traced_and_exported(name):
-    architecture = replace(named_architecture(name), layers=1, dim=16, ffn_dim=8, heads=2, vocab_size=9)
+@pytest.mark.parametrize(("name", "window"), [("gpt2", 3), ("smollm2_135m", None)])
+def test_the_loaded_module_can_be_traced_and_exported(name, window):
+    shape = {"layers": 1, "dim": 16, "ffn_dim": 8, "heads": 2, "vocab_size": 9, "windows": (window,)}
+    architecture = replace(named_architecture(name), **shape)
     model, ids = LanguageModel(architecture, InitialWeights(architecture, 1)).eval(), families.random_ids(2, 6, vocab=9)
     for frozen in (torch.jit.trace(model, ids, check_trace=False), torch.export.export(model, (ids,)).module()):
         torch.testing.assert_close(frozen(ids.flip(1)), model(ids.flip(1)))

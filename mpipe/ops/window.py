@@ -29,6 +29,9 @@ def banded_attention(
     """Each query sees `reach` keys, its own included. All tensors are [samples, length, heads, size]."""
     learns = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     attention = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # They cannot follow the blocks' own graphs.
+        mask = _band(query.shape[1], key.shape[1], reach, query.dtype, query.device)
+        return attention(*(x.transpose(1, 2) for x in (query, key, value)), mask).transpose(1, 2)
     return _Banded.apply(query, key, value, reach, attention, learns)
 
 
