@@ -97,7 +97,7 @@ def test_norms(random, kernels, dtype, shape, has_bias):
 @pytest.mark.parametrize("has_bias", [False, True], ids=["rms", "layer"])
 def test_a_norms_programs_take_several_tiles_each(random, monkeypatch, shape, has_bias):
     monkeypatch.setattr(norm, "_MOST_BACKWARD_PROGRAMS", 3)
-    monkeypatch.setattr(norm, "_WIDEST_BLOCK", 1024)
+    monkeypatch.setattr(norm, "_WIDEST_BLOCK_BYTES", 4096)
     compare_norms(random, FUSED, torch.float32, shape, has_bias)
 
 

@@ -14,7 +14,7 @@ from mpipe.ops.gradients import gradient_if_trained
 from mpipe.ops.launch import add_partial_sums_, blocks, launch, next_power_of_two, partial_sums
 
 # A wider row no longer fits in registers, and is read in several passes.
-_WIDEST_BLOCK = 8192
+_WIDEST_BLOCK_BYTES = 16384
 _LEAST_TILE_ELEMENTS = 2048
 # Enough to fill any card, and few enough that their partial sums are small beside the activations.
 _MOST_BACKWARD_PROGRAMS = 256
@@ -83,7 +83,7 @@ def _eager_backward(
 
 def _tiling(x: Tensor) -> dict[str, Any]:
     rows, width = x.shape
-    columns = min(next_power_of_two(width), _WIDEST_BLOCK)
+    columns = min(next_power_of_two(width), _WIDEST_BLOCK_BYTES // x.element_size())
     tile = {"ROWS": max(_LEAST_TILE_ELEMENTS // columns, 1), "COLUMNS": columns, "WHOLE": width <= columns}
     return {"rows": rows, "width": width, "num_warps": 16 if columns > 4096 else 8, **tile}
 

@@ -60,7 +60,7 @@ def train_on_meta(architecture, dtype, samples, length):
 
 def widest_norms(dtype):
     """The most that stays in registers, and a row that does not."""
-    for width in (8192, 12288):
+    for width in (4096, 8192, 12288):
         x, weight = (
             torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in ((9, width), width)
         )
@@ -76,9 +76,12 @@ def describe(name, built):
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, spilled = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK"))
     ptx = built.asm["ptx"]
+    # Before sm_90 there is no addition in bf16, and a multiply-add by a pair of ones stands for it.
+    ones = set(re.findall(r"mov\.b32\s+(%r\d+), (?:1065369472|0x3[fF]803[fF]80);", ptx))
+    multipliers = set(re.findall(r"fma\.\S+\s+\S+, \S+, (\S+),", ptx))
     return {
         **{"kernel": name, "registers": registers, "spilled_bytes": spilled, "shared_bytes": built.metadata.shared},
-        **{"is_vectorised": bool(re.search(r"ld\.global\S*\.v[248]", ptx)), "has_fma": "fma." in ptx},
+        **{"is_vectorised": bool(re.search(r"ld\.global\S*\.v[248]", ptx)), "has_fma": bool(multipliers - ones)},
     }
 
 
