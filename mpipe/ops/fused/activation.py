@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mpipe.ops.fused.tiles import load, place, store, store_column_sums, tile
+from mpipe.ops.fused.tiles import load, place, store, store_column_sums, tile, tiles_left
 
 
 @triton.jit
@@ -58,7 +58,7 @@ def backward(
     INPUTS: tl.constexpr = 2 if NAME == "swiglu" else 1
     down, first = place(width, COLUMNS)
     total = tl.zeros((ROWS, INPUTS * COLUMNS), tl.float32)
-    for step in range(STEPS):
+    for step in range(tiles_left(down, rows, ROWS, STEPS)):
         offsets, inside = tile(down * STEPS + step, first, rows, width, ROWS, COLUMNS)
         inputs, within = tile(down * STEPS + step, INPUTS * first, rows, INPUTS * width, ROWS, INPUTS * COLUMNS)
         incoming, values = load(grad + offsets, inside), load(x + inputs, within)

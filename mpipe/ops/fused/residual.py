@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mpipe.ops.fused.tiles import load, narrow, place, store, store_column_sums, tile
+from mpipe.ops.fused.tiles import load, narrow, place, store, store_column_sums, tile, tiles_left
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def backward(
 ) -> None:
     down, first = place(width, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in range(STEPS):
+    for step in range(tiles_left(down, rows, ROWS, STEPS)):
         offsets, inside = tile(down * STEPS + step, first, rows, width, ROWS, COLUMNS)
         values = load(grad + offsets, inside)
         if kept is not None:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mpipe.ops.fused.tiles import load, store
+from mpipe.ops.fused.tiles import load, store, tiles_left
 
 
 @triton.jit(do_not_specialize=["rows", "length", "kv_heads"], do_not_specialize_on_alignment=["table"])
@@ -38,7 +38,7 @@ def turn(
     column = tl.arange(0, COLUMNS)
     has_low, has_high = column < HALF, column < SIZE - HALF
     low_sum, high_sum = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in range(STEPS):
+    for step in range(tiles_left(down, rows, ROWS, STEPS)):
         row = (down * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
         in_low, in_high = (row < rows) & has_low[None, :], (row < rows) & has_high[None, :]
         source = packed + (row * slots + slot) * SIZE + column[None, :]

@@ -23,6 +23,12 @@ def tile(
 
 
 @triton.jit
+def tiles_left(down: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr, STEPS: tl.constexpr) -> tl.tensor:
+    """Returns how many tiles a program takes that goes down up to `STEPS` of them."""
+    return tl.minimum((rows + ROWS - 1) // ROWS - down * STEPS, STEPS).to(tl.int32)
+
+
+@triton.jit
 def load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(pointers, inside, other=0).to(tl.float32)
 
