@@ -17,7 +17,7 @@ _ARGUMENTS = {
     "prepare": ("recipe", "out"),
     "eval": ("checkpoint",),
     "generate": ("checkpoint", "prompt"),
-    "export": ("checkpoint", "out"),
+    "export": ("checkpoint", "out", "dtype"),
     "doctor": ("recipe",),
 }
 _FLAGS = {"plan": ("--json", "--longest"), "eval": ("--json",)}
@@ -32,7 +32,7 @@ mpipe trains Megatron-style language models across mismatched devices.
   mpipe prepare data=TEXT out=DIR [tokenizer=NAME]  tokenise a text once
   mpipe eval checkpoint=X data=D [--json]           loss and perplexity
   mpipe generate checkpoint=X prompt=TEXT           sample text
-  mpipe export checkpoint=X out=DIR                 write a folder that transformers loads
+  mpipe export checkpoint=X out=DIR [dtype=bf16]    write a folder that transformers loads
   mpipe doctor [recipe=NAME] [devices=...]          check the devices, the torch build and every link
 
   mpipe train recipe=tiny devices=cpu@64MiB,cpu@32MiB

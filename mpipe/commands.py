@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from mpipe.config.recipe import Recipe
 from mpipe.data.tokens import locate_data
 from mpipe.doctor import doctor
 from mpipe.errors import UserError
 from mpipe.export import export
+from mpipe.hardware.device import DTYPES
 from mpipe.hardware.specs import parse_devices
 from mpipe.inference import evaluate, generate, inference_recipe
 from mpipe.job import Job, check_recipe, prepare
@@ -114,8 +117,21 @@ def run_generate(call: Invocation) -> int:
 
 def run_export(call: Invocation) -> int:
     checkpoint, out = (call.required(name, "checkpoint=X out=DIR") for name in ("checkpoint", "out"))
-    export(checkpoint, Path(out), say, call.recipe.settings.task.tokenizer or _dictionary_in(call.recipe))
+    dtype = _export_type(call)
+    if idle := sorted(call.recipe.typed - {"precision", "tokenizer", "data"}):
+        say(f"Note: export has no use for {', '.join(idle)}.")
+    export(checkpoint, Path(out), say, call.recipe.settings.task.tokenizer or _dictionary_in(call.recipe), dtype)
     return 0
+
+
+def _export_type(call: Invocation) -> torch.dtype | None:
+    """`precision=` means the same as `dtype=` here. With neither, or `auto`, every tensor keeps its type."""
+    asked = {call.recipe.settings.common.precision} if "precision" in call.recipe.typed else set[str]()
+    names = sorted((asked | {call.arguments.get("dtype", "auto")}) - {"auto"})
+    types = [dtype for name, dtype in DTYPES.items() if name in names]
+    if len(names) > 1 or len(types) < len(names):
+        raise UserError(f"An export has one dtype, of {', '.join(DTYPES)}, not {' and '.join(names)}.")
+    return next(iter(types), None)
 
 
 def _dictionary_in(recipe: Recipe) -> str | None:

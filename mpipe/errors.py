@@ -1,12 +1,15 @@
 """Failures that are reported as one message rather than a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class UserError(Exception):
@@ -15,6 +18,9 @@ class UserError(Exception):
     details: Mapping[str, object] = MappingProxyType({})
     """What `--json` prints beside the message."""
 
+    def __str__(self) -> str:
+        return escaped(super().__str__())
+
 
 class SharedError(UserError):
     """Every rank raises this together, so one of them reports it."""
@@ -22,6 +28,17 @@ class SharedError(UserError):
 
 class PeerLostError(Exception):
     """Another worker has gone. It reports the cause; this is only the echo."""
+
+
+def escaped(text: str) -> str:
+    """Spells out the control characters that a message may quote from a file, since a terminal would obey them."""
+    return CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def first_line(error: BaseException) -> str:
+    """Returns what another library's error says, shortened to fit into a sentence."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
+    return " ".join(lines[: 1 + lines[0].endswith(":")]).rstrip(".")[:400]
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,60 +1,72 @@
 """Writes any model that mpipe can load as a folder that `transformers` can."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from mpipe.checkpoint.manifest import read_manifest
-from mpipe.checkpoint.shelf import find_checkpoint
-from mpipe.data.tokenizer import HUGGING_FACE_FILE, Tokenizer, find_tokenizer, load_tokenizer
+from mpipe.data.tokenizer import Tokenizer, load_tokenizer
 from mpipe.errors import UserError
 from mpipe.files import building_folder
-from mpipe.hub import Repository
-from mpipe.interop.fairseq import FairseqCheckpoint
+from mpipe.hub import CONFIG_FILE
+from mpipe.interop.base_files import with_ids
+from mpipe.interop.configs import FAMILIES, config_for, to_document
 from mpipe.interop.family import Config
 from mpipe.interop.folding import Folded, folded_architecture
-from mpipe.interop.huggingface import CONFIG_FILE, FAMILIES, config_for
 from mpipe.interop.shards import write_shards
-from mpipe.interop.tokenizer_export import convert, published_settings, write_tokenizer
+from mpipe.interop.tokenizer_export import convert, write_tokenizer
 from mpipe.model.architecture import Architecture
 from mpipe.model.layout import count_parameters, model_tensors
 from mpipe.model.weights import WeightSource
-from mpipe.pretrained import pretrained_architecture, pretrained_tokenizer, pretrained_weights
+from mpipe.pretrained import (
+    Say,
+    pretrained_architecture,
+    pretrained_files,
+    pretrained_tokenizer,
+    pretrained_weights,
+    trained_length,
+)
 from mpipe.sizes import GIB
+from mpipe.vocabulary import replacing_own
 
 _SHARD_BYTES = GIB
 _FEWEST_POSITIONS = 1024
 
 
-def export(checkpoint: str, out: Path, say: Callable[[str], None], other_tokenizer: str | None = None) -> None:
-    """`out` appears only once it is whole. No weight is rounded on the way."""
+def export(
+    checkpoint: str, out: Path, say: Say, other_tokenizer: str | None = None, dtype: torch.dtype | None = None
+) -> None:
+    """`out` appears only once it is whole. Without a `dtype`, no weight is rounded on the way."""
     out = out.expanduser()
     _check_free(out)
-    original = pretrained_architecture(checkpoint)
-    architecture = folded_architecture(original, max(_trained_length(checkpoint), _FEWEST_POSITIONS))
-    config = config_for(architecture)
+    original, base = pretrained_architecture(checkpoint), pretrained_files(checkpoint, say)
+    architecture = _as_exported(original, trained_length(checkpoint))
+    config = config_for(architecture, base.config)
     if config is None:
         raise UserError(
             f"{checkpoint} cannot be exported: {_obstacle(original)}. mpipe eval and mpipe generate take it as it is."
         )
-    family = FAMILIES[config["model_type"]]
-    tokenizer = load_tokenizer(other_tokenizer) if other_tokenizer else pretrained_tokenizer(checkpoint)
-    if tokenizer and other_tokenizer and (size := tokenizer.encoder().vocab_size) > original.vocab_size:
-        raise UserError(f"{other_tokenizer} has {size:,} tokens, and {checkpoint} has only {original.vocab_size:,}.")
-    tensors = _stored_tensors(Folded(pretrained_weights(checkpoint, original), original), architecture, family)
+    family = FAMILIES[config.model_type]
+    tokenizer = _other_tokenizer(other_tokenizer, checkpoint, original) or pretrained_tokenizer(checkpoint)
+    weights = Folded(pretrained_weights(checkpoint, original, say), original)
     say(f"Exporting {checkpoint}: {count_parameters(architecture):,} parameters, as {family.class_name}.")
     try:
         with building_folder(out.resolve()) as folder:
-            config |= dict.fromkeys(("bos_token_id", "eos_token_id")) | _add_tokenizer(
-                folder, tokenizer, checkpoint, say
-            )
-            config["torch_dtype"] = str(write_shards(folder, tensors, _SHARD_BYTES)).removeprefix("torch.")
-            (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2), encoding="utf-8")
+            config.dtype = write_shards(folder, _stored_tensors(weights, architecture, family, dtype), _SHARD_BYTES)
+            document = to_document(config)
+            _write_config(folder, document)
+            ids = _add_tokenizer(folder, tokenizer, checkpoint, say)
+            ids = {key: index for key, index in ids.items() if index < architecture.vocab_size}
+            # A type's default ids are those of some other tokenizer, so they give way.
+            document |= {} if base.config else dict.fromkeys(("bos_token_id", "eos_token_id")) | ids
+            document["eos_token_id"] = with_ids(document.get("eos_token_id"), ids.get("eos_token_id"))
+            _write_config(folder, document)
+            base.stopping_at(ids.get("eos_token_id")).write_beside_config(folder, ids)
             _check_free(out)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {getattr(error, 'strerror', None) or error}.") from None
@@ -66,6 +78,14 @@ def _check_free(out: Path) -> None:
         raise UserError(f"{out} already exists and is not an empty folder. Remove it, or choose another out.")
 
 
+def _as_exported(original: Architecture, length: int) -> Architecture:
+    """Programs that serve a model cut its input at the length in its config, so that must cover training's."""
+    architecture = folded_architecture(original, max(length, _FEWEST_POSITIONS))
+    if architecture.rotary and length > architecture.rotary.longest:
+        return replace(architecture, rotary=replace(architecture.rotary, context=length))
+    return architecture
+
+
 def _obstacle(architecture: Architecture) -> str:
     if not architecture.pre_norm:
         return "it is post-norm (decoder_normalize_before=false), and GPT-2 is pre-norm"
@@ -74,24 +94,30 @@ def _obstacle(architecture: Architecture) -> str:
     return f"none of {', '.join(FAMILIES)} has its mix of positions, norms, biases and activation"
 
 
-def _trained_length(name: str) -> int:
-    if checkpoint := find_checkpoint(name):
-        return read_manifest(checkpoint).setting("task", "tokens_per_sample") or 0
-    fairseq = FairseqCheckpoint.find(name)
-    return fairseq.tokens_per_sample if fairseq else 0
-
-
 def _stored_tensors(
-    weights: WeightSource, architecture: Architecture, family: type[Config]
+    weights: WeightSource, architecture: Architecture, family: type[Config], dtype: torch.dtype | None
 ) -> Iterator[tuple[str, Tensor]]:
     for spec in model_tensors(architecture).values():
         for key, tensor in family.naming.stored(spec, weights.read(spec, range(spec.shape[0]))):
-            yield key if spec.name == "head.weight" else family.prefix + key, tensor
+            if dtype and (largest := max(tensor.max().item(), -tensor.min().item())) > torch.finfo(dtype).max:
+                raise UserError(f"{key} holds {largest:.3g}, which is too large for {dtype}. Export in bf16 or fp32.")
+            yield key if spec.name == "head.weight" else family.prefix + key, tensor.to(dtype or tensor.dtype)
 
 
-def _add_tokenizer(
-    folder: Path, tokenizer: Tokenizer | None, checkpoint: str, say: Callable[[str], None]
-) -> dict[str, int]:
+def _write_config(folder: Path, document: dict[str, Any]) -> None:
+    (folder / CONFIG_FILE).write_text(json.dumps(document, indent=2, sort_keys=True), encoding="utf-8")
+
+
+def _other_tokenizer(name: str | None, checkpoint: str, architecture: Architecture) -> Tokenizer | None:
+    if name is None:
+        return None
+    tokenizer = load_tokenizer(name)
+    if (size := tokenizer.encoder().vocab_size) > architecture.vocab_size:
+        raise UserError(f"{name} has {size:,} tokens, and {checkpoint} has only {architecture.vocab_size:,}.")
+    return replacing_own(tokenizer, name, checkpoint, architecture)
+
+
+def _add_tokenizer(folder: Path, tokenizer: Tokenizer | None, checkpoint: str, say: Say) -> dict[str, int]:
     if tokenizer is None:
         say(f"Note: {checkpoint} has no tokenizer, so neither has the export.")
         return {}
@@ -99,19 +125,4 @@ def _add_tokenizer(
         tokenizer.save(folder)
         say(f"Note: {tokenizer.filename} has no exact equivalent for AutoTokenizer, so it is copied as it is.")
         return {}
-    return write_tokenizer(folder, converted, _published_with(tokenizer, checkpoint))
-
-
-def _published_with(tokenizer: Tokenizer, name: str) -> dict[str, Any]:
-    """A checkpoint holds only `tokenizer.json`. The rest is where the run took it from, if that is still there."""
-    if tokenizer.filename != HUGGING_FACE_FILE:
-        return {}
-    origins = [name]
-    if checkpoint := find_checkpoint(name):
-        manifest = read_manifest(checkpoint)
-        origins = [manifest.setting("checkpoint", "finetune_from_model"), manifest.setting("task", "tokenizer")]
-    for origin in filter(None, origins):
-        with suppress(UserError):
-            if find_tokenizer(origin) == tokenizer:
-                return published_settings(Repository(origin, lenient=True))
-    return {}
+    return write_tokenizer(folder, converted, say)

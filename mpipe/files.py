@@ -92,7 +92,7 @@ def building_folder(path: Path) -> Iterator[Path]:
     temporary.mkdir(parents=True)
     try:
         yield temporary
-        for file in temporary.iterdir():
+        for file in temporary.rglob("*"):
             sync(file)
         if not path.exists() or not any(path.iterdir()):
             temporary.replace(path)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mpipe.errors import UserError
+from mpipe.errors import UserError, first_line
+
+CONFIG_FILE = "config.json"
 
 
 @dataclass(frozen=True)
@@ -15,14 +17,20 @@ class Repository:
     name: str
     lenient: bool = False
     """Take a file that cannot be reached as absent. Offline, or behind a mirror, the two look the same."""
+    downloads: bool = True
+    """Otherwise a file that is not in the cache is absent."""
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).expanduser().is_dir()
 
     def file(self, filename: str) -> Path | None:
         """The local path of one file, downloaded if need be. None if the repository lacks it."""
         folder = Path(self.name).expanduser()
-        if folder.is_dir():
+        if self.is_local:
             return folder / filename if (folder / filename).is_file() else None
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
-            raise UserError(f"{self.name} is neither a folder nor the name of a Hugging Face model.")
+            raise UserError(self._not_found() or f"{self.name} is neither a folder nor a Hugging Face model's name.")
         return self._download(filename)
 
     def json(self, filename: str) -> dict[str, Any] | None:
@@ -43,7 +51,10 @@ class Repository:
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         try:
             cached = try_to_load_from_cache(self.name, filename)
-            return Path(cached if isinstance(cached, str) else hf_hub_download(self.name, filename))
+            if cached is None and self.downloads:
+                return Path(hf_hub_download(self.name, filename))
+            # Anything but a path is the cache's mark for a file that the repository is known to lack.
+            return Path(cached) if isinstance(cached, str) else None
         except errors.GatedRepoError:
             if self.lenient:
                 return None
@@ -51,9 +62,20 @@ class Repository:
         except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
             if self.lenient:
                 return None
+            if not_found := self._not_found():
+                raise UserError(not_found) from None
             reason = "It is not a folder here, and the Hugging Face hub does not have it or cannot be reached"
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # Those of its HTTP client differ from release to release.
-            reason = (str(error) or repr(error)).splitlines()[0].rstrip(".")
+            reason = first_line(error)
         raise UserError(f"Cannot get {filename} of {self.name}. {reason}. Check the name, or give a folder.")
+
+    def _not_found(self) -> str | None:
+        """The message for a name that was meant as a folder, such as that of a run which has been renamed."""
+        path = Path(self.name).expanduser()
+        if path.exists() or not (path.is_absolute() or (path.parent != Path() and Path(path.parts[0]).is_dir())):
+            return None
+        beside = sorted(each.name for each in path.parent.glob("[!.]*") if each.is_dir())
+        there = f" {path.parent} holds {', '.join(beside[:8])}{' and more' * (len(beside) > 8)}." * bool(beside)
+        return f"The folder {self.name} does not exist. If it was moved or renamed, give its new name.{there}"

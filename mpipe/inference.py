@@ -3,9 +3,10 @@
 import json
 import math
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from mpipe.checkpoint.manifest import Manifest, read_manifest
@@ -19,7 +20,7 @@ from mpipe.interop.fairseq import FairseqCheckpoint
 from mpipe.job import Job
 from mpipe.pretrained import pretrained_architecture
 from mpipe.rehearsal import fit_engine
-from mpipe.report.display import Display, PlainDisplay, printable
+from mpipe.report.display import Display, PlainDisplay, Verbatim, printable
 from mpipe.report.metrics import perplexity
 from mpipe.runtime.engine import Engine
 from mpipe.sampling import continuation, pieces_of_text
@@ -50,6 +51,8 @@ def evaluate(worker: Worker, recipe: Recipe, as_json: bool) -> int:
         tell(note)
     job = world.once_a_machine(lambda: _with_subset(Job.for_inference(recipe), worker))
     words = world.once(job.evaluation_words)
+    if not world.once(lambda: job.evaluation_batch().token_count):
+        raise SharedError(f"{job.data} has no token to score: all that it would predict is padding.")
     engine, first_rank = _start(worker, job)
     batch, display = job.evaluation_batch(), Display()
     if world.rank == first_rank:
@@ -73,20 +76,22 @@ def evaluate(worker: Worker, recipe: Recipe, as_json: bool) -> int:
 
 def generate(worker: Worker, recipe: Recipe, prompt: str) -> int:
     world, options = worker.world, recipe.settings.generation
-    job = world.once_a_machine(lambda: Job.for_inference(recipe))
+    tell = partial(worker.say, stream="stderr")
+    job = world.once_a_machine(lambda: Job.for_inference(recipe).with_tokenizer(tell).with_base_files(tell))
     ids = world.once(lambda: job.encode_prompt(prompt))
     context = min(len(ids) + options.max_new_tokens, job.architecture.max_positions or 2**63)
     if "tokens_per_sample" in recipe.typed:
         context = min(context, recipe.settings.task.tokens_per_sample)
     if len(ids) > context:
-        worker.say(f"The prompt has {len(ids):,} tokens, and the model sees the last {context:,}.", "stderr")
+        tell(f"The prompt has {len(ids):,} tokens, and the model sees the last {context:,}.")
+    for warning in job.length_warnings(context):
+        tell(warning)
     one_text = {find_key("tokens_per_sample"): context, find_key("replicas"): 1}
     engine, _ = _start(worker, replace(job, recipe=recipe.with_overrides(one_text), keeps_keys=True))
     with worker.stop.deferred():
         tokens = continuation(engine, world, ids, options, recipe.settings.common.seed, context, cached=True)
-        worker.say(prompt, end="")
-        for piece in pieces_of_text(job.encoder(), ids, tokens):
-            worker.say(printable(piece) if sys.stdout.isatty() else piece, end="")
+        for piece in chain([prompt], pieces_of_text(job.encoder(), ids, tokens, job.stop_ids)):
+            worker.say(printable(piece) if sys.stdout.isatty() else Verbatim(piece), end="")
         worker.say("")
         return worker.stopped_status()
 
@@ -102,9 +107,13 @@ def _with_subset(job: Job, worker: Worker) -> Job:
     manifest = _manifest(recipe.settings.checkpoint.finetune_from_model or "")
     if recipe.settings.task.data is None and not manifest:
         raise UserError("Say what to score: mpipe eval checkpoint=X data=D.")
-    is_own = manifest and isinstance(job.data, Text) and manifest.data.startswith(job.training_fingerprint(tell))
-    if is_own and "gen_subset" not in recipe.typed:
-        job = replace(job, recipe=recipe.with_overrides({find_key("gen_subset"): "valid"}))
+    job = job.with_tokenizer(tell)
+    if manifest and isinstance(job.data, Text):
+        as_trained = replace(job, text_format=manifest.text_format)
+        with suppress(UserError):  # A text that could not be trained on can still be scored.
+            job = as_trained if manifest.data.startswith(as_trained.training_fingerprint(tell)) else job
+        if job is as_trained and "gen_subset" not in recipe.typed:
+            job = replace(job, recipe=recipe.with_overrides({find_key("gen_subset"): "valid"}))
     job = job.with_data(tell)
     tell(f"Scoring {job.evaluated_part} {job.data}, {recipe.settings.task.tokens_per_sample:,} tokens at a time.")
     return job

@@ -3,37 +3,41 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from mpipe.checkpoint.shelf import Shelf, find_checkpoint
+from mpipe.checkpoint.manifest import FORMAT_VERSION
+from mpipe.checkpoint.shelf import Shelf
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Settings
-from mpipe.data.agreement import check_dictionary_size, with_tokenizer
+from mpipe.data.agreement import check_bare_ids, with_tokenizer
 from mpipe.data.encoders import Encoder
 from mpipe.data.feed import EvaluationFeed, TrainingFeed
+from mpipe.data.format_1 import Format1Text
 from mpipe.data.prepare import Say, prepare_cached, prepare_folder
 from mpipe.data.samples import Batch
 from mpipe.data.streams import Corpus
 from mpipe.data.text import Text
-from mpipe.data.tokenizer import Tokenizer, check_keeps_line_breaks, find_tokenizer, load_tokenizer
-from mpipe.data.tokens import WHOLE, TokenData, dictionary_of, locate_data, open_corpus
+from mpipe.data.tokenizer import Tokenizer
+from mpipe.data.tokens import WHOLE, TokenData, locate_data, open_corpus
 from mpipe.data.words import count_words
 from mpipe.errors import UserError
 from mpipe.hardware.kernels import Kernels
+from mpipe.interop.base_files import BaseFiles
+from mpipe.interop.configs import options_of, parse
 from mpipe.model.adapters import WithFreshAdapters
 from mpipe.model.architecture import Architecture, named_architecture
 from mpipe.model.layout import Share
 from mpipe.model.partners import Partners
 from mpipe.model.units import Unit, build_unit
-from mpipe.model.weights import InitialWeights, WeightSource
+from mpipe.model.weights import InitialWeights, WeightSource, WithNewTokens
 from mpipe.planner.profile import Workload
-from mpipe.pretrained import pretrained_architecture, pretrained_tokenizer, pretrained_weights
+from mpipe.pretrained import pretrained_architecture, pretrained_files, pretrained_weights, trained_length
 from mpipe.resuming import changed_training, refuse_to_resume
 from mpipe.shape import dropout_rates, model_settings, resolve_architecture, tuning_settings, usual_vocabulary
-
-_BPE_NAMES = {"gpt2": "openai-community/gpt2"}
+from mpipe.vocabulary import check_new_tokens_learn, choose_tokenizer, rows_needed, with_bpe
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -51,8 +55,18 @@ def prepare(recipe: Recipe, out: str | None, say: Say) -> None:
     """`mpipe prepare`."""
     if not out:
         raise UserError("Say where to write: mpipe prepare data=TEXT out=DIR.")
-    job = Job.draft(recipe, resuming=False)
+    job = Job.draft(recipe, resuming=False).with_tokenizer(say)
     prepare_folder(job.data, job.tokenizer_for_text(), Path(out).expanduser(), say)
+
+
+def _check_one_dropout(base: BaseFiles, recipe: Recipe) -> None:
+    options = options_of(parse(base.config))
+    if (separate := options.separate_dropout()) and recipe.settings.model.dropout is None:
+        rate = options.architecture().dropout
+        raise UserError(
+            f"{recipe.settings.checkpoint.finetune_from_model} has {separate} and a residual dropout of {rate}, and "
+            f"mpipe has one rate for both. Choose it, as in dropout={rate}."
+        )
 
 
 @dataclass(frozen=True)
@@ -65,6 +79,12 @@ class Job:
     """Then the model is frozen, and the corpus holds only what is to be scored."""
     keeps_keys: bool = False
     """For generating text."""
+    text_format: int = FORMAT_VERSION
+    """The format by whose rules text becomes ids."""
+    tokenizer: Tokenizer | None = None
+    """Known after `with_tokenizer` or `with_data`."""
+    base: BaseFiles | None = None
+    """Known after `with_base_files`."""
 
     @staticmethod
     def for_inference(recipe: Recipe) -> "Job":
@@ -76,13 +96,17 @@ class Job:
         newest = Shelf(recipe.save_dir).newest() if resuming else None
         resume = StoredCheckpoint.open(newest) if newest else None
         source = recipe.settings.checkpoint.finetune_from_model
+        pretrained: Architecture | None
         if source and resume and resume.manifest.setting("checkpoint", "finetune_from_model") == source:
-            return Job(recipe, resume.manifest.decoder.plain, resume)  # The source itself may be gone by now.
-        return Job(recipe, pretrained_architecture(source) if source else None, resume)
+            pretrained = resume.manifest.decoder.plain  # The source itself may be gone by now.
+        else:
+            pretrained = pretrained_architecture(source) if source else None
+        return Job(recipe, pretrained, resume, text_format=resume.manifest.text_format if resume else FORMAT_VERSION)
 
     @property
     def data(self) -> Text | TokenData:
-        return locate_data(self.recipe.settings.task.data, self.recipe.settings.task.text_key)
+        data = locate_data(self.recipe.settings.task.data, self.recipe.settings.task.text_key)
+        return Format1Text(data.path, data.key) if isinstance(data, Text) and self.text_format == 1 else data
 
     @property
     def plan_depends_on_data(self) -> bool:
@@ -104,6 +128,9 @@ class Job:
     @property
     def architecture(self) -> Architecture:
         from_data = self.corpus.vocab_size if self.corpus and self.vocabulary_depends_on_data else None
+        if self.corpus and self.pretrained and not self.evaluating:
+            settled = self.resume.manifest.decoder.vocab_size if self.resume else None
+            from_data = settled or rows_needed(self.recipe, self.corpus, self.pretrained.vocab_size)
         architecture = resolve_architecture(self.recipe, self.pretrained, from_data)
         return architecture.for_inference if self.evaluating else architecture
 
@@ -180,36 +207,54 @@ class Job:
         return "all of" if self._scores_whole else f"the {self.recipe.settings.dataset.gen_subset} part of"
 
     def training_fingerprint(self, say: Say) -> str:
-        """Of the part of a text that training would read."""
+        """Of the part of a text that training would read. It needs the tokenizer."""
         assert isinstance(self.data, Text)
         prepared = prepare_cached(self.data, self.tokenizer_for_text(), say)
         return open_corpus(prepared, {"train": "train"}).train.fingerprint
 
+    def with_tokenizer(self, say: Say) -> "Job":
+        tokenizer = self.tokenizer or choose_tokenizer(self.recipe, self.pretrained, self.resume, say)
+        return replace(self, tokenizer=tokenizer)
+
+    def with_base_files(self, say: Say) -> "Job":
+        """Reads what came with the model, and has it stop at the token that ends the data's documents."""
+        source = str(self.resume.folder) if self.resume else self.recipe.settings.checkpoint.finetune_from_model
+        base = pretrained_files(source, say) if source else BaseFiles()
+        if base.config and not (self.resume or self.evaluating):
+            _check_one_dropout(base, self.recipe)
+        if self.tokenizer and self.tokenizer.is_hugging_face:
+            base = base.stopping_at(self.tokenizer.end_id, self.corpus.end_id if self.corpus else None)
+        return replace(self, base=base)
+
     def with_data(self, say: Say) -> "Job":
         """Opens the subsets for training and validation or, if `evaluating`, only the one to score."""
-        data, dataset = self.data, self.recipe.settings.dataset
-        wanted = {"train": dataset.train_subset}
-        if self.evaluating:
-            wanted = {"eval": WHOLE if self._scores_whole else dataset.gen_subset}
-        elif not dataset.disable_validation:
-            wanted["valid"] = dataset.valid_subset
-        if isinstance(data, Text):
-            corpus = open_corpus(prepare_cached(data, self.tokenizer_for_text(), say), wanted)
-        else:
-            corpus = open_corpus(data, wanted)
-            if not (self.resume and corpus.tokenizer):  # A resumed run checks the tokens themselves.
-                corpus = with_tokenizer(corpus, self.tokenizer(), str(data))
-        job = replace(self, corpus=replace(corpus, tokenizer=self._with_bpe(corpus.tokenizer)))
-        corpus.check_ids(job.architecture.vocab_size)
+        corpus = self.with_tokenizer(say)._open_corpus(say)
+        tokenizer = with_bpe(corpus.tokenizer, self.recipe.settings.task.bpe)
+        job = replace(self, corpus=corpus, tokenizer=tokenizer)
+        corpus.check_ids(rows := job.architecture.vocab_size)
+        if self.pretrained and rows > (old_rows := self.pretrained.vocab_size) and not (self.evaluating or self.resume):
+            check_new_tokens_learn(corpus, job.architecture, old_rows)
+            say(f"The vocabulary grows from {old_rows:,} to {rows:,} tokens. New ones start as the mean of the old.")
         job._check_resumable()
         if job.architecture.learned_positions and job._feed.longest > job._positions:
             raise UserError(
                 f"add_bos_token makes samples of {job._feed.longest} tokens, and the model has {job._positions} "
                 "positions. Set max_target_positions to one more than tokens_per_sample."
             )
-        for note in job._feed.notes:
+        for note in job._feed.notes + job.length_warnings(job._feed.longest):
             say(note)
         return job
+
+    def length_warnings(self, length: int) -> list[str]:
+        """Rotary positions go on for ever, but a pretrained model has only learnt so many."""
+        rotary = self.pretrained.rotary if self.pretrained and not self.resume else None
+        source = self.recipe.settings.checkpoint.finetune_from_model or ""
+        if rotary is None or length <= (longest := max(rotary.longest, trained_length(source))):
+            return []
+        return [
+            f"Warning: {length:,} tokens at a time are beyond the context length of {source}, {longest:,} "
+            "(max_position_embeddings). It predicts poorly there, unless it is trained to."
+        ]
 
     def with_recipe(self, recipe: Recipe) -> "Job":
         return replace(self, recipe=recipe)
@@ -218,8 +263,8 @@ class Job:
         return build_unit(name, self.architecture, share, kernels, partners)
 
     @property
-    def stored_tokenizer(self) -> Tokenizer | None:
-        return self.corpus.tokenizer if self.corpus else None
+    def provenance(self) -> dict[str, Any]:
+        return {"text_format": self.text_format, "base": self.base}
 
     def without_data(self) -> "Job":
         """The same model with samples of the full length, for asking what would fit whatever the data."""
@@ -232,59 +277,41 @@ class Job:
 
     def evaluation_words(self) -> int | None:
         """The words that those samples predict. None if the tokens cannot be turned back into text."""
-        assert self.corpus is not None
         if given := self.recipe.settings.eval_lm.word_count:
             return given
-        encoder = self.corpus.tokenizer.encoder() if self.corpus.tokenizer else None
+        encoder = self.tokenizer.encoder() if self.tokenizer else None
         if encoder is None or not encoder.knows_words:
             return None
         return count_words(self._evaluation.without_context, encoder) or None
 
-    def weights(self) -> WeightSource:
+    def weights(self, say: Say) -> WeightSource:
         """Downloads them if need be."""
         if self.resume:
             return self.resume
         source, seed = self.recipe.settings.checkpoint.finetune_from_model, self.recipe.settings.common.seed
-        base = pretrained_weights(source, self.architecture) if source else InitialWeights(self.architecture, seed)
-        return WithFreshAdapters(base, seed)
-
-    def tokenizer(self) -> Tokenizer | None:
-        named, source = (self.recipe.settings.task.tokenizer, self.recipe.settings.checkpoint.finetune_from_model)
-        if self.resume and self.resume.manifest.setting("task", "tokenizer") == named:
-            return self._with_bpe(find_tokenizer(str(self.resume.folder)))
-        is_typed = named and "tokenizer" in self.recipe.typed
-        own = pretrained_tokenizer(source) if source and not is_typed else None
-        tokenizer = own or (load_tokenizer(named) if named else dictionary_of(self.data))
-        if (
-            source
-            and self.pretrained
-            and self.pretrained.rotary
-            and tokenizer
-            and not find_checkpoint(source)
-            and not own
-        ):
-            check_keeps_line_breaks(tokenizer, source)
-        if source and self.pretrained and tokenizer and tokenizer.is_dictionary:
-            # fairseq pads the embedding of a model-parallel model, and `vocab_size` may have padded mpipe's.
-            may_be_padded = self.pretrained.init == "megatron" or bool(own and find_checkpoint(source))
-            check_dictionary_size(tokenizer, self.pretrained.vocab_size, may_be_padded, source)
-        return self._with_bpe(tokenizer)
+        if not (source and self.pretrained):
+            return WithFreshAdapters(InitialWeights(self.architecture, seed), seed)
+        stored = pretrained_weights(source, self.pretrained, say)
+        return WithFreshAdapters(WithNewTokens(stored, self.pretrained.vocab_size), seed)
 
     def tokenizer_for_text(self) -> Tokenizer | int:
         """A number is the size of one to train."""
-        tokenizer = self.tokenizer()
-        if tokenizer is None and self.pretrained:
+        if self.tokenizer is None and self.pretrained:
             raise self._no_tokenizer()
-        if self.recipe.settings.task.bpe and tokenizer is None:
+        if self.recipe.settings.task.bpe and self.tokenizer is None:
             raise UserError("bpe splits text for a fairseq dictionary. Name that too, as in tokenizer=dict.txt.")
-        return tokenizer or usual_vocabulary(self.recipe)
+        return self.tokenizer or usual_vocabulary(self.recipe)
 
     def encoder(self) -> Encoder:
-        """For prompts and generated text. Works with or without `with_data`."""
-        tokenizer = self.corpus.tokenizer if self.corpus else self.tokenizer()
-        if tokenizer is None:
+        """For prompts and generated text."""
+        if self.tokenizer is None:
             raise self._no_tokenizer()
-        return tokenizer.encoder()
+        return self.tokenizer.encoder()
+
+    @property
+    def stop_ids(self) -> list[int]:
+        assert self.base is not None
+        return self.base.stop_ids
 
     def encode_prompt(self, text: str) -> list[int]:
         ids = self.encoder().encode_prompt(text)
@@ -298,15 +325,25 @@ class Job:
             "Name the one that belongs to it, as in tokenizer=openai-community/gpt2 or tokenizer=dict.txt."
         )
 
-    def _with_bpe(self, tokenizer: Tokenizer | None) -> Tokenizer | None:
-        name = self.recipe.settings.task.bpe
-        if tokenizer is None or name is None:
-            return tokenizer
-        if not tokenizer.is_dictionary:
-            raise UserError(
-                f"bpe={name} is for a fairseq dictionary, and this run has a whole tokenizer. Leave it out."
-            )
-        return replace(tokenizer, bpe=load_tokenizer(_BPE_NAMES.get(name, name)))
+    def _open_corpus(self, say: Say) -> Corpus:
+        data, dataset = self.data, self.recipe.settings.dataset
+        wanted = {"train": dataset.train_subset}
+        if self.evaluating:
+            wanted = {"eval": WHOLE if self._scores_whole else dataset.gen_subset}
+        elif not dataset.disable_validation:
+            wanted["valid"] = dataset.valid_subset
+        if isinstance(data, Text):
+            holds_out = WHOLE not in wanted.values() or len(data.files) > 1
+            corpus = open_corpus(prepare_cached(data, self.tokenizer_for_text(), say, holds_out), wanted)
+            return replace(corpus, tokenizer=self.tokenizer or corpus.tokenizer)
+        corpus = open_corpus(data, wanted)
+        if self.resume and corpus.tokenizer:  # A resumed run checks the tokens themselves.
+            if not (self.tokenizer and self.tokenizer.is_hugging_face and corpus.tokenizer.is_hugging_face):
+                return corpus
+            return replace(corpus, tokenizer=self.tokenizer, vocab_size=self.tokenizer.encoder().vocab_size)
+        if self.tokenizer and not (corpus.tokenizer or self.resume):
+            check_bare_ids(corpus, self.tokenizer, str(data), say)
+        return with_tokenizer(corpus, self.tokenizer, str(data), say)
 
     def _check_resumable(self) -> None:
         if self.resume is None:

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -62,7 +63,7 @@ class LayerJob:
     data_identity: str
     layers: Layers
     loss: Loss
-    stored_tokenizer = None
+    tokenizer = None
 
     @staticmethod
     def settle(given: Ingredients, worker: Worker, recipe: Recipe) -> "LayerJob":
@@ -116,7 +117,11 @@ class LayerJob:
     def with_recipe(self, recipe: Recipe) -> "LayerJob":
         return replace(self, recipe=recipe)
 
-    def weights(self) -> WeightSource:
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return {}
+
+    def weights(self, say: Callable[[str], None]) -> WeightSource:
         source = self.recipe.settings.checkpoint.finetune_from_model
         return self.resume or (stored_layers(source, self.architecture) if source else self.layers)
 

@@ -1,17 +1,26 @@
 """What `finetune_from_model=` and `checkpoint=` can name."""
 
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from mpipe.checkpoint.manifest import read_manifest
 from mpipe.checkpoint.shelf import find_checkpoint
 from mpipe.checkpoint.slices import StoredCheckpoint
-from mpipe.data.tokenizer import Tokenizer, find_tokenizer
+from mpipe.data.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from mpipe.errors import UserError
 from mpipe.hub import Repository
 from mpipe.interop import huggingface
+from mpipe.interop.base_files import BaseFiles, read_base_files
+from mpipe.interop.configs import mathematics
 from mpipe.interop.fairseq import FairseqCheckpoint
 from mpipe.model.adapters import Merged
 from mpipe.model.architecture import HUB_ARCHITECTURES, Architecture, named_architecture
-from mpipe.model.weights import WeightSource
+from mpipe.model.weights import CheckedFinite, WeightSource
+
+Say = Callable[[str], None]
 
 
 def pretrained_architecture(name: str) -> Architecture:
@@ -25,20 +34,84 @@ def pretrained_architecture(name: str) -> Architecture:
     return huggingface.read_architecture(Repository(name))
 
 
-def pretrained_weights(name: str, architecture: Architecture) -> WeightSource:
+def pretrained_weights(name: str, architecture: Architecture, say: Say = warnings.warn) -> WeightSource:
     """Downloads them if need be. A checkpoint's adapters are merged in."""
     if checkpoint := find_checkpoint(name):
         stored = StoredCheckpoint.open(checkpoint)
         return Merged(stored, stored.manifest.decoder)
     if fairseq := FairseqCheckpoint.find(name):
-        return fairseq.weights()
-    return huggingface.read_weights(Repository(name), architecture.plain)
+        return CheckedFinite(fairseq.weights(), name)
+    return CheckedFinite(huggingface.read_weights(Repository(name), architecture.plain, say), name)
 
 
 def pretrained_tokenizer(name: str) -> Tokenizer | None:
     if checkpoint := find_checkpoint(name):
-        return find_tokenizer(str(checkpoint))
+        stored = find_tokenizer(str(checkpoint))
+        return _with_published_roles(stored, checkpoint) if stored and stored.is_hugging_face else stored
     if fairseq := FairseqCheckpoint.find(name):
         folder = fairseq.parts[0].absolute().parent
         return find_tokenizer(str(folder)) if (folder / "dict.txt").is_file() else None
     return find_tokenizer(name)
+
+
+def pretrained_files(name: str, say: Say) -> BaseFiles:
+    """Returns what came with the published model that this one is, or descends from."""
+    if checkpoint := find_checkpoint(name):
+        base = read_manifest(checkpoint).base
+        return _files_of_format_1(checkpoint, say) if base is None else base
+    return BaseFiles() if FairseqCheckpoint.find(name) else read_base_files(name, say)
+
+
+def trained_length(name: str) -> int:
+    """Returns the length of the samples that a model was last trained on, or 0 if that is not recorded."""
+    if checkpoint := find_checkpoint(name):
+        return read_manifest(checkpoint).setting("task", "tokens_per_sample") or 0
+    fairseq = FairseqCheckpoint.find(name)
+    return fairseq.tokens_per_sample if fairseq else 0
+
+
+def _with_published_roles(stored: Tokenizer, checkpoint: Path) -> Tokenizer:
+    """Format 1 kept only `tokenizer.json`. The rest is where the run took it from, if that is still there."""
+    for origin in () if stored.companions else _origins(checkpoint, "tokenizer", "finetune_from_model"):
+        with suppress(UserError):
+            published = load_tokenizer(origin)
+            if published.end_id is not None and published.encoder().vocabulary == stored.encoder().vocabulary:
+                return replace(published, content=stored.content)
+    return stored
+
+
+def _files_of_format_1(checkpoint: Path, say: Say) -> BaseFiles:
+    """The model must also stop at the token that the run ended its documents with."""
+    stored, manifest = find_tokenizer(str(checkpoint)), read_manifest(checkpoint)
+    end_id = stored.end_id if stored else None
+    origins = list(_origins(checkpoint, "finetune_from_model"))
+    for origin in origins:
+        with suppress(UserError):
+            if mathematics(pretrained_architecture(origin)) == mathematics(manifest.decoder.plain):
+                return pretrained_files(origin, say).stopping_at(end_id)
+    if origins:
+        say(
+            f"Warning: {checkpoint} is in format 1, which lacks the generation config and the chat template of the "
+            f"model that it started from, and {origins[0]} is no longer within reach. Put that back to keep them."
+        )
+    return BaseFiles().stopping_at(end_id)
+
+
+def _origins(checkpoint: Path, *keys: str) -> Iterator[str]:
+    """Yields what these settings named for a run, and for the earlier runs in format 1 that it started from."""
+    pending, seen = [checkpoint], {checkpoint.resolve()}
+    for folder in pending:
+        manifest = read_manifest(folder)
+        named = {key: manifest.setting("task" if key == "tokenizer" else "checkpoint", key) for key in keys}
+        # Relative names are from the folder that the run was started in, which its own relative name gives away.
+        save_dir, run = Path(manifest.setting("checkpoint", "save_dir") or ""), folder.resolve().parent.parent
+        home = Path(*run.parts[: -len(save_dir.parts)]) if save_dir.parts and not save_dir.is_absolute() else Path()
+        for name in filter(None, named.values()):
+            origin = str(home / name) if (home / name).exists() else name
+            with suppress(UserError):
+                earlier = find_checkpoint(origin)
+                if earlier is None or read_manifest(earlier).base is not None:
+                    yield str(earlier or origin)
+                elif earlier.resolve() not in seen:
+                    seen.add(earlier.resolve())
+                    pending.append(earlier)

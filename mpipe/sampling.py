@@ -47,12 +47,14 @@ def continuation(
         yield ids[-1]
 
 
-def pieces_of_text(encoder: Encoder, prompt: Sequence[int], tokens: Iterator[int]) -> Iterator[str]:
+def pieces_of_text(
+    encoder: Encoder, prompt: Sequence[int], tokens: Iterator[int], stop_ids: Sequence[int]
+) -> Iterator[str]:
     """What the tokens add to the prompt's text, as they come. Half a character waits for the rest of it."""
     ids = list(prompt)
     text = shown = encoder.decode(ids)
     for token in tokens:
-        if token == encoder.end_id and not encoder.ends_every_line:
+        if token in stop_ids:
             break
         ids.append(token)
         text = encoder.decode(ids)

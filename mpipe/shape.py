@@ -55,7 +55,10 @@ def usual_vocabulary(recipe: Recipe) -> int:
 def resolve_architecture(recipe: Recipe, pretrained: Architecture | None, data_vocabulary: int | None) -> Architecture:
     options, length = recipe.settings.model, recipe.settings.task.tokens_per_sample
     if pretrained:
-        _check_typed_shape(recipe, pretrained)
+        # Only the vocabulary can differ from that of the weights, by growing.
+        asked = options.vocab_size if "vocab_size" in recipe.typed else None
+        _check_typed_shape(recipe, replace(pretrained, vocab_size=max(pretrained.vocab_size, asked or 0)))
+        pretrained = replace(pretrained, vocab_size=max(pretrained.vocab_size, asked or data_vocabulary or 0))
     architecture = pretrained or _from_scratch(recipe, data_vocabulary)
     rates = {key: getattr(options, key) for key in dropout_rates(architecture)}
     architecture = replace(architecture, **{key: rate for key, rate in rates.items() if rate is not None})

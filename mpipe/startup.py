@@ -1,5 +1,7 @@
 """From a recipe to a model that is loaded and ready to train. Whatever can be refused early is."""
 
+from functools import partial
+
 from mpipe.checkpoint.retention import most_on_disk
 from mpipe.config.recipe import Recipe, to_yaml
 from mpipe.errors import SharedError
@@ -29,7 +31,7 @@ def settle_job(worker: Worker, recipe: Recipe) -> Job:
     if settings.common.memory_efficient and settings.common.precision == "fp32":
         worker.say("memory_efficient has no effect under precision=fp32.")
     world.pulse.begin("preparing the data")
-    job = world.once_a_machine(lambda: draft.with_data(worker.say))
+    job = world.once_a_machine(lambda: draft.with_data(worker.say).with_base_files(worker.say))
     if len(set(world.gather((job.data_identity, job.architecture)))) > 1:
         raise SharedError("The machines see different data or models. Give each the same files.")
     if settings.generation.sample_interval_updates:
@@ -97,7 +99,8 @@ def _say_where_weights_come_from(worker: Worker, job: Trainable) -> None:
 def load_weights(worker: Worker, job: Trainable, engine: Engine) -> None:
     world = worker.world
     world.pulse.begin("loading the weights")
-    source = (world.once_a_machine if isinstance(job, Job) else world.locally)(job.weights)  # A download is shared.
+    opening = partial(job.weights, partial(worker.say, stream="stderr"))
+    source = (world.once_a_machine if isinstance(job, Job) else world.locally)(opening)  # A download is shared.
 
     def fill() -> None:
         engine.parameters.fill(source)

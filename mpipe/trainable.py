@@ -1,6 +1,7 @@
 """What planning and the trainer ask of a job, be it a recipe's decoder or a user's own layers."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
@@ -42,11 +43,15 @@ class Trainable(Protocol):
     def resolved_settings(self) -> Settings: ...
 
     @property
-    def stored_tokenizer(self) -> Tokenizer | None: ...
+    def tokenizer(self) -> Tokenizer | None: ...
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The fields of a checkpoint's manifest that only this kind of job has."""
 
     def with_recipe(self, recipe: Recipe) -> "Trainable": ...
 
-    def weights(self) -> WeightSource: ...
+    def weights(self, say: Callable[[str], None]) -> WeightSource: ...
 
     def build_unit(
         self, name: str, share: Share, dtype: torch.dtype, kernels: Kernels, partners: Partners

@@ -256,12 +256,12 @@ class Trainer:
         prompt, seed = job.encode_prompt(options.sample_prompt), derive_seed(self._settings.common.seed, "sample")
         context = job.workload.tokens_per_sample
         tokens = continuation(self._engine, self._worker.world, prompt, options, seed, context, cached=False)
-        text = options.sample_prompt + "".join(pieces_of_text(job.encoder(), prompt, tokens))
+        text = options.sample_prompt + "".join(pieces_of_text(job.encoder(), prompt, tokens, job.stop_ids))
         self._agree_on_stopping()
         self._journal.sample(self._update, text)
 
     def _save(self, ends_epoch: bool = False) -> None:
-        options, tokenizer = self._settings.checkpoint, self._job.stored_tokenizer
+        options, tokenizer = self._settings.checkpoint, self._job.tokenizer
         if options.no_save or self._saved_at == self._update:
             return
         self._correction = None  # Whatever resumes from a checkpoint must go on as this run does.
@@ -278,6 +278,7 @@ class Trainer:
             steps=self._engine.layer_state.steps if self._engine.layer_state else {},
             recipe=to_document(self._job.resolved_settings),
             data=self._job.data_identity,
+            **self._job.provenance,
             tokenizer=tokenizer.filename if tokenizer else None,
         )
         path = self._folder.save(manifest, self._engine.parameters, tokenizer)

@@ -63,7 +63,8 @@ def test_a_tokenizer_trained_on_the_spot_loses_nothing(tmp_path, script):
     lines = [processor.decode(ids[start + 1 : stop]) for start, stop in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
     assert "\n".join(lines) == SCRIPTS[script]
     assert corpus.vocab_size <= 400
-    assert corpus.valid.length == int(0.05 * len(ids))
+    assert corpus.valid.length == pytest.approx(0.05 * len(ids), rel=0.25)  # It starts where a line does.
+    assert "\n" not in SCRIPTS[script] or ids_of(corpus.train)[-1] == processor.eos_id()
 
 
 def test_reading_in_passages_changes_no_token(tmp_path, monkeypatch, byte_level):
@@ -158,7 +159,7 @@ def test_a_folder_is_its_texts_in_order_and_eval_scores_all_of_it(tmp_path, byte
     assert "f.png" in said[0]
     assert joined(targets_of(job.evaluation_batch())) == expected[1:]
     held_out = job_for(*words, "gen_subset=valid", evaluating=True).evaluation_batch()
-    assert joined(targets_of(held_out)) == expected[1 - len(expected) // 20 :]
+    assert PROSE[:900].endswith(tokenizer.decode(joined(targets_of(held_out))))
     documents = job_for(*words, "sample_break_mode=eos", "tokens_per_sample=900", evaluating=True).evaluation_batch()
     assert [tokenizer.decode(ids) for ids in targets_of(documents)[1:]] == ["Second.", "Third."]
 
@@ -269,7 +270,7 @@ def test_prepared_data_that_is_cut_short_or_too_new_is_refused(tmp_path):
     with pytest.raises(UserError, match="changed length"):
         open_corpus(folder)
     description = json.loads((folder / "prepared.json").read_text())
-    (folder / "prepared.json").write_text(json.dumps(description | {"format_version": 2}))
+    (folder / "prepared.json").write_text(json.dumps(description | {"format_version": 3}))
     with pytest.raises(UserError, match="newer mpipe"):
         open_corpus(folder)
 

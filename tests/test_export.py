@@ -1,19 +1,16 @@
 """What `export` writes, as `transformers` reads it."""
 
 import io
-import json
 import shutil
 import weakref
 from pathlib import Path
 
 import pytest
 import sentencepiece
-import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
 from mpipe import export as exporting
-from mpipe.checkpoint.manifest import Manifest
 from mpipe.checkpoint.shelf import Shelf
 from mpipe.data.tokenizer import Tokenizer, find_tokenizer
 from mpipe.errors import UserError
@@ -93,7 +90,7 @@ def test_an_old_run_exports_with_its_sentencepiece_model(tmp_path):
     model, tokenizer = load_reference(out), auto_tokenizer(out)
     torch.testing.assert_close(model(IDS).logits, families.logits(families.load(OLD_RUN), IDS), atol=1e-5, rtol=0)
     ids = tokenizer(TEXT).input_ids
-    assert ids == list(find_tokenizer(str(Shelf(OLD_RUN).newest())).encoder().encode([TEXT]))
+    assert ids == find_tokenizer(str(Shelf(OLD_RUN).newest())).encoder().encode_each([TEXT])[0]
     assert tokenizer.decode(ids) == TEXT
     assert (tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id) == (0, 1, 2)
     assert (model.config.eos_token_id, len(tokenizer)) == (2, 300)
@@ -119,7 +116,7 @@ def with_sentencepiece(folder, **options):
 )
 def test_a_users_own_sentencepiece_model_is_converted(tmp_path, options):
     out, _ = exported(source := with_sentencepiece(tmp_path / "model", **options), tmp_path)
-    assert auto_tokenizer(out)(TEXT).input_ids == list(find_tokenizer(str(source)).encoder().encode([TEXT]))
+    assert auto_tokenizer(out)(TEXT).input_ids == find_tokenizer(str(source)).encoder().encode_each([TEXT])[0]
 
 
 @pytest.mark.parametrize("options", [{"model_type": "word"}, {"model_type": "bpe", "treat_whitespace_as_suffix": True}])
@@ -138,34 +135,6 @@ def test_a_dictionary_becomes_a_tokenizer_with_fairseqs_ids(tmp_path):
 
 def test_a_dictionary_of_another_tokenizers_ids_is_not_passed_off_as_one_of_words():
     assert convert(Tokenizer("dict.txt", "".join(f"{number} 1\n" for number in range(50)).encode())) is None
-
-
-def as_a_run(source, folder):
-    """A checkpoint that names `source` as its start. Its weights are the old run's."""
-    checkpoint = shutil.copytree(Shelf(OLD_RUN).newest(), folder)
-    (checkpoint / "sentencepiece.model").unlink()
-    shutil.copyfile(source / "tokenizer.json", checkpoint / "tokenizer.json")
-    manifest = Manifest.model_validate_json((checkpoint / "manifest.json").read_text())
-    manifest.recipe["checkpoint"]["finetune_from_model"] = str(source)
-    (checkpoint / "manifest.json").write_text(manifest.model_dump_json())
-    return checkpoint
-
-
-@pytest.mark.parametrize("source_is_gone", [False, True])
-def test_special_tokens_and_the_chat_template_come_from_the_runs_source(tmp_path, source_is_gone):
-    (source := tmp_path / "source").mkdir()
-    byte_level = tokenizers.ByteLevelBPETokenizer()
-    byte_level.train_from_iterator([PROSE], 300, special_tokens=["<|endoftext|>", "<|stop|>"], show_progress=False)
-    byte_level.save(str(source / "tokenizer.json"))
-    published = {"eos_token": {"content": "<|stop|>"}, "pad_token": "<|absent|>", "chat_template": "{{ messages }}"}
-    (source / "tokenizer_config.json").write_text(json.dumps(published))
-    run = as_a_run(source, tmp_path / "run")
-    if source_is_gone:
-        shutil.rmtree(source)
-    tokenizer = auto_tokenizer(exported(run, tmp_path)[0])
-    assert tokenizer(TEXT).input_ids == byte_level.encode(TEXT).ids
-    expected = ("<|endoftext|>", None) if source_is_gone else ("<|stop|>", "{{ messages }}")
-    assert (tokenizer.eos_token, tokenizer.chat_template, tokenizer.pad_token, len(tokenizer)) == (*expected, None, 300)
 
 
 def test_only_one_shard_is_held_at_a_time(tmp_path):

@@ -225,6 +225,7 @@ STORED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*has no place for 2 of its tensors")
 @pytest.mark.parametrize("form", STORED)
 def test_a_model_loads_however_it_was_stored(folders, tmp_path, form):
     original = folders["llama3_tied_wide_heads"]
@@ -236,6 +237,7 @@ def test_a_model_loads_however_it_was_stored(folders, tmp_path, form):
     assert families.logits(units, IDS).equal(families.logits(families.load(original), IDS))
 
 
+@pytest.mark.filterwarnings("ignore:.*has no place for 2 of its tensors")
 def test_a_sharded_model_loads_by_name_from_the_cache_when_offline(folders, tmp_path, monkeypatch):
     from huggingface_hub import constants
 
@@ -251,19 +253,19 @@ def test_a_sharded_model_loads_by_name_from_the_cache_when_offline(folders, tmp_
 
 REFUSED = [
     ("llama", {"model_type": "gemma"}, "model_type gemma. mpipe loads gpt2, gpt_neo, llama"),
-    ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type: .* not 'dynamic'"),
-    ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type: .* not 'longrope'"),
-    ("llama", {"rope_parameters": {"rope_type": "linear"}}, "linear needs a factor"),
-    ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "needs a low_freq_factor"),
+    ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type: .* not 'dynamic'"),
+    ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type.*longrope"),
+    ("llama", {"rope_parameters": {"rope_type": "linear"}}, "linear.*factor"),
+    ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "llama3.*low_freq_factor"),
     ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     ("llama", {"hidden_act": "gelu"}, "hidden_act"),
     ("llama", {"quantization_config": {"bits": 4}}, "quantization_config: the weights are quantized"),
     ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map: .* its own code"),
     ("llama", {"num_key_value_heads": 4}, "num_key_value_heads: 6 is not a multiple of 4"),
-    ("llama", {"head_dim": 7}, "head_dim is 7"),
+    ("llama", {"head_dim": 7}, "head_dim.*7"),
     ("llama", {"num_key_value_heads": 2}, r"lacks layers.0.self_attn.k_proj.weight of shape \[16, 48\]"),
     ("llama", {"mlp_bias": True}, "lacks layers.0.mlp.gate_proj.bias"),
-    ("gpt_neo", {"attention_types": [[["local"], 3]]}, "attention_types describes 3 layers"),
+    ("gpt_neo", {"attention_layers": ["local"] * 3}, "attention_layers.* = 3"),
     ("gpt_neo", {"activation_function": "mish"}, "activation_function: .* not 'mish'"),
     ("gpt2", {"n_head": 5}, "n_head: 24 is not a multiple of 5"),
     ("qwen2_yarn", {"layer_types": ["linear_attention"] * 2}, "layer_types"),

@@ -3,19 +3,21 @@
 import json
 import zlib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from mpipe.config.settings import Optimizer
 from mpipe.data.order import Position
+from mpipe.data.tokenizer import RelativeName
 from mpipe.errors import UserError, first_problem
+from mpipe.interop.base_files import BaseFiles
 from mpipe.model.architecture import Architecture
 from mpipe.model.stack import Stack
 from mpipe.optim.loss_scale import LossScale
 from mpipe.sizes import MIB, format_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 MAX_MANIFEST_BYTES = 256 * MIB
 
@@ -45,6 +47,17 @@ class StoredTensor(BaseModel):
     """For `weight`, and for each tensor of the optimizer's state."""
 
 
+class Experiment(BaseModel):
+    """What tells one script's run from another's, when their layers' shapes and their data's lengths agree."""
+
+    modules: list[str]
+    """For each layer, the classes of its modules."""
+    loss: str
+    batch_size: PositiveInt
+    data: list[tuple[float, float] | None]
+    """For each tensor of a few batches of that size, a weighted sum and its scale. None if it changes by itself."""
+
+
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     update: NonNegativeInt
@@ -54,13 +67,22 @@ class Manifest(BaseModel):
     """Saved by `save_interval_updates`."""
     ends_epoch: bool = False
     valid_loss: float | None = None
+    train_loss: float | None = None
+    """Of the last update, or of the next one if that showed the weights to be far worse."""
     architecture: Architecture | Stack
     steps: dict[str, NonNegativeInt] = {}
     """For a user's layers: the updates in which each parameter has had a gradient."""
     recipe: dict[str, dict[str, Any]]
     data: str
+    text_format: Literal[1, 2] = 1
+    """The format by whose rules the run turns text into ids. It keeps the one that it was started in."""
+    experiment: Experiment | None = None
+    base: BaseFiles | None = None
+    """None in format 1, and for a user's layers."""
     tokenizer: FileName | None
     tokenizer_crc32: int | None = None
+    other_files: dict[RelativeName, int] = {}
+    """The checksums of the tokenizer's other files."""
     tensors: dict[str, StoredTensor] = {}
 
     def to_json(self) -> str:

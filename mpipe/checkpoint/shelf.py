@@ -46,10 +46,13 @@ class Shelf:
         }
         for name, part, entry in written:
             tensors[name].slices.setdefault(part, []).append(entry)
+        checksums = {name: zlib.crc32(content) for name, content in (tokenizer.files if tokenizer else {}).items()}
         if tokenizer:
             tokenizer.save(building)
-            sync(building / tokenizer.filename)
-        found = {"tensors": tensors, "tokenizer_crc32": tokenizer and zlib.crc32(tokenizer.content)}
+        for name in checksums:
+            sync(building / name)
+        main = checksums.pop(tokenizer.filename) if tokenizer else None
+        found = {"tensors": tensors, "tokenizer_crc32": main, "other_files": checksums}
         text = manifest.model_copy(update=found).to_json()
         (building / MANIFEST_FILE).write_text(text, encoding="utf-8")
         sync(building / MANIFEST_FILE)
@@ -104,4 +107,7 @@ def find_checkpoint(name: str) -> Path | None:
         if best := shelf.best():
             return best
         raise UserError(f"No checkpoint of {path.parent} was validated, so none is the best. Name the run folder.")
-    return path if (path / MANIFEST_FILE).is_file() else Shelf(path).newest()
+    found = path if (path / MANIFEST_FILE).is_file() else Shelf(path).newest()
+    if not found and (path / "recipe.yaml").is_file() and (path / "plan.yaml").is_file():
+        raise UserError(f"{path} is a run folder, but has no checkpoint: none was saved, or they have been moved.")
+    return found

@@ -92,10 +92,10 @@ class StoredCheckpoint:
     def verify(self, reader: int, readers: int) -> None:
         """Reads this reader's part of the files, which together is all of them."""
         manifest = self.manifest
-        if manifest.tokenizer and reader == 0:
-            path = self.folder / manifest.tokenizer
-            if not path.is_file() or manifest.tokenizer_crc32 not in (None, zlib.crc32(path.read_bytes())):
-                raise DamagedError(self.folder, f"{path.name} is missing, or does not match its checksum")
+        files = {manifest.tokenizer: manifest.tokenizer_crc32, **manifest.other_files} if manifest.tokenizer else {}
+        for name, crc32 in files.items() if reader == 0 else ():
+            if not (path := self.folder / name).is_file() or crc32 not in (None, zlib.crc32(path.read_bytes())):
+                raise DamagedError(self.folder, f"{name} is missing, or does not match its checksum")
         with on_host():
             for spec in list(model_tensors(manifest.architecture).values())[reader::readers]:
                 for part in ("weight", *state_shapes(manifest.optimizer, spec, spec.shape[0])):

@@ -10,7 +10,7 @@ from typing import Any
 from mpipe.files import building_folder
 from mpipe.sizes import MIB
 
-VERSION = 1
+VERSION = 2
 WORTH_REMEMBERING_BYTES = 64 * MIB
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 from mpipe.data.arrays import FileArray
 from mpipe.errors import UserError, first_problem
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION_FILE = "prepared.json"
 FILES = {"train": "train.bin", "valid": "val.bin", "test": "test.bin"}
 

@@ -1,47 +1,79 @@
-"""Writes a text's token ids to files. The tokenizers spread each group of passages over all cores."""
+"""Writes a text's token ids to a file, each document with the special tokens that its tokenizer gives it."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from mpipe.data.arrays import FileArray
 from mpipe.data.dictionary import EOS, UNK
-from mpipe.data.text import PASSAGE_CHARACTERS, Text
+from mpipe.data.encoders import Encoder
+from mpipe.data.hold_out import SourceFile, hold_out
+from mpipe.data.splicing import spliced
+from mpipe.data.text import Text
 from mpipe.data.tokenizer import Tokenizer
 from mpipe.errors import UserError
 
-_PASSAGES_A_CORE = 4
+_TAIL_TOKENS = 8
 
 
 def encode_subset(
-    text: Text, subset: str, tokenizer: Tokenizer, path: Path, dtype: str, progress: Callable[[float], None]
-) -> None:
-    encoder, total, unknown, last = tokenizer.encoder(), 0, 0, EOS
-    with path.open("wb") as file:
-        for group in _groups(text.passages(subset, progress)):
-            ids = np.array(encoder.encode(group), dtype)
-            file.write(ids.data)
-            total, unknown = total + len(ids), unknown + int(np.count_nonzero(ids == UNK))
-            last = ids[-1] if len(ids) else last
-        if tokenizer.is_dictionary and last != EOS:  # fairseq closes a last line that has no line break.
-            file.write(np.array([EOS], dtype).data)
-    if tokenizer.is_dictionary and 2 * unknown > total:
-        raise UserError(
-            f"{unknown / total:.0%} of the symbols in {text} are not in the dictionary. Split the text as the "
-            "dictionary's was, or name the tokenizer that does so, as in bpe=gpt2."
-        )
+    text: Text,
+    subset: str,
+    tokenizer: Tokenizer,
+    path: Path,
+    dtype: str,
+    progress: Callable[[float], None],
+    valid: Path | None = None,
+) -> bool:
+    """Moves a part of the ids to `valid`, if that is given. Returns whether the two files, end to end, are the text."""
+    encoder, sources = tokenizer.encoder(), list[SourceFile]()
+
+    def passages() -> Iterator[str | None]:
+        for is_prose, own in text.by_file(subset, progress):
+            documents = 0
+            for passage in own:
+                documents += passage is None
+                yield passage
+            sources.append(SourceFile(1 if is_prose else documents, is_prose))
+
+    with TemporaryDirectory(dir=path.parent) as scratch:
+        total, unknown, last = 0, 0, EOS
+        with path.open("wb") as file, Path(scratch, "ends").open("wb") as ends:
+            for piece in with_special_tokens(encoder, spliced(encoder.encode_each, passages())):
+                if piece is None:
+                    ends.write(total.to_bytes(8, "little"))
+                elif piece:
+                    file.write(np.array(piece, dtype).data)
+                    total, unknown, last = total + len(piece), unknown + piece.count(UNK), piece[-1]
+            if tokenizer.is_dictionary and last != EOS:  # fairseq closes a last line that has no line break.
+                file.write(np.array([EOS], dtype).data)
+                total += 1
+            ends.write(total.to_bytes(8, "little"))
+        if tokenizer.is_dictionary and 2 * unknown > total:
+            raise UserError(
+                f"{unknown / total:.0%} of the symbols in {text} are not in the dictionary. Split the text as the "
+                "dictionary's was, or name the tokenizer that does so, as in bpe=gpt2."
+            )
+        if valid is None:
+            return True
+        if total < 4:
+            raise UserError(f"The data {text} is only {total} tokens long, too little to train and validate on.")
+        document_ends = FileArray.whole(Path(scratch, "ends"), "<i8")
+        return hold_out(FileArray.whole(path, dtype), document_ends, sources, encoder, valid)
 
 
-def _groups(passages: Iterator[str | None]) -> Iterator[list[str | None]]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    room = PASSAGE_CHARACTERS * _PASSAGES_A_CORE * cores
-    group: list[str | None] = []
-    characters = 0
-    for passage in passages:
-        group.append(passage)
-        characters += len(passage or "")
-        if characters >= room:
-            yield group
-            group, characters = [], 0
-    yield group
+def with_special_tokens(encoder: Encoder, pieces: Iterable[list[int] | None]) -> Iterator[list[int] | None]:
+    """None ends a document. A text that no None follows gets only what the tokenizer itself would add."""
+    tail: list[int] = []
+    for ids in pieces:
+        if ids is None:
+            yield encoder.ending(tail) if tail else []
+            yield None
+            tail = []
+        elif ids:
+            yield ids if tail else encoder.started(ids)
+            tail = (tail + ids[-_TAIL_TOKENS:])[-_TAIL_TOKENS:]
+    if tail and encoder.closing_ids:
+        yield encoder.ending(tail)

@@ -7,8 +7,6 @@ from itertools import groupby
 from mpipe.data.dictionary import BOS, EOS, PAD, UNK, ordinary
 from mpipe.errors import UserError
 
-_END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
-
 
 class Encoder(ABC):
     vocabulary: dict[str, int]
@@ -17,16 +15,38 @@ class Encoder(ABC):
     ends_every_line = False
     knows_words = True
     """Whether `decode` gives the text itself."""
+    added_ids: frozenset[int] = frozenset()
+    """The tokens that were added to the learnt vocabulary, such as special and reserved ones."""
+
+    def __init__(self) -> None:
+        self.start_ids: list[int] = []
+        """What the tokenizer puts before a text."""
+        self.closing_ids: list[int] = []
+        """What it puts after one."""
+        self.named_ids: dict[str, int] = {}
+        """By role, such as `pad`, the special tokens that the kind of file itself names."""
 
     @property
     def vocab_size(self) -> int:
         return max(self.vocabulary.values(), default=-1) + 1
 
-    def encode(self, passages: Sequence[str | None]) -> list[int]:
-        """Consecutive passages of text to their ids. None ends a document."""
-        encoded = iter(self._encode_passages([passage for passage in passages if passage is not None]))
-        end = self._encode_passages(["\n\n"])[0] if self.end_id is None else [self.end_id]
-        return [token for passage in passages for token in (end if passage is None else next(encoded))]
+    @abstractmethod
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """Returns the ids of each text, with no special token added."""
+
+    def started(self, ids: list[int]) -> list[int]:
+        """Puts the start tokens before the ids of a text, unless it spells them out, as a chat template does."""
+        return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
+
+    def ending(self, tail: list[int]) -> list[int]:
+        """Returns what must follow a document that ends in these ids. It may have spelt its end token out."""
+        if self.end_id is None:
+            return self.closing_ids or self.encode_each(["\n\n"])[0]
+        if self.end_id in tail and not self.ends_every_line:
+            after = tail[len(tail) - tail[::-1].index(self.end_id) :]
+            if all(token not in self.added_ids for token in after) and not self.decode(after).strip():
+                return []
+        return self.closing_ids if self.end_id in self.closing_ids else [*self.closing_ids, self.end_id]
 
     def encode_prompt(self, text: str) -> list[int]:
         """With whatever the model expects before a text. Never empty."""
@@ -43,40 +63,37 @@ class Encoder(ABC):
 
     def symbols(self, lines: list[str]) -> list[list[str]]:
         """What a fairseq dictionary lists for these lines, if they were split by this tokenizer."""
-        return [list(map(str, ids)) for ids in self._encode_passages(lines)]
+        return [list(map(str, ids)) for ids in self.encode_each(lines)]
 
     def spell(self, symbols: list[str]) -> str:
         """The reverse of `symbols`."""
         return self._decode([int(symbol) for symbol in symbols if symbol.isdecimal()])
 
-    @abstractmethod
-    def _encode_passages(self, passages: list[str]) -> list[list[int]]: ...
-
-    @abstractmethod
-    def _encode_prompt(self, text: str) -> list[int]: ...
+    def _encode_prompt(self, text: str) -> list[int]:
+        return self.started(self.encode_each([text])[0])
 
     @abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
 
 
 class HuggingFace(Encoder):
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, end_id: int | None, splits_special_tokens: bool) -> None:
         import tokenizers
 
-        self._tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self.vocabulary = self._tokenizer.get_vocab()
-        self.end_id = next((self.vocabulary[token] for token in _END_OF_TEXT if token in self.vocabulary), None)
+        super().__init__()
+        self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = splits_special_tokens
+        self.vocabulary, self.end_id = tokenizer.get_vocab(), end_id
+        self.added_ids = frozenset(tokenizer.get_added_tokens_decoder())
+        # Whatever surrounds the ids of some text is what the tokenizer adds to every text.
+        probe = tokenizer.encode(f"a {tokenizer.id_to_token(len(self.vocabulary) // 2)}")
+        if own := [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]:
+            self.start_ids, self.closing_ids = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
-    def _encode_passages(self, passages: list[str]) -> list[list[int]]:
-        return [each.ids for each in self._tokenizer.encode_batch_fast(passages, add_special_tokens=False)]
-
-    def _encode_prompt(self, text: str) -> list[int]:
-        encoding = self._tokenizer.encode(text)
-        ids = list(encoding.ids)
-        # Keep the start-of-text token that the tokenizer adds, but not one that would close the prompt.
-        return ids[:-1] if len(ids) > 1 and encoding.sequence_ids[-1] is None else ids
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids))
@@ -90,8 +107,8 @@ class _ByLines(Encoder):
     @abstractmethod
     def _encode_lines(self, lines: list[str]) -> list[list[int]]: ...
 
-    def _encode_passages(self, passages: list[str]) -> list[list[int]]:
-        split = [passage.split("\n") for passage in passages]
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        split = [text.split("\n") for text in texts]
         encoded = iter(self._encode_lines([line for lines in split for line in lines]))
         line_end = self._encode_lines(["\n"])[0] if self.end_id is None else [self.end_id]
         joined = []
@@ -102,16 +119,19 @@ class _ByLines(Encoder):
         return joined
 
     def _encode_prompt(self, text: str) -> list[int]:
-        return self.encode([text if self.end_id is None else f"\n{text}"])
+        return self.encode_each([text if self.end_id is None else f"\n{text}"])[0]
 
 
 class SentencePiece(_ByLines):
     def __init__(self, content: bytes) -> None:
         import sentencepiece
 
+        super().__init__()
         self._processor = processor = sentencepiece.SentencePieceProcessor(model_proto=content)
         self.vocabulary = {processor.id_to_piece(index): index for index in range(len(processor))}
-        self.end_id = processor.eos_id() if processor.eos_id() >= 0 else None
+        ids = {role: getattr(processor, f"{role}_id")() for role in ("bos", "pad", "eos", "unk")}
+        self.named_ids = {role: index for role, index in ids.items() if index >= 0}
+        self.end_id = self.named_ids.get("eos")
 
     def symbols(self, lines: list[str]) -> list[list[str]]:
         return list(self._processor.encode(lines, out_type=str))
@@ -131,9 +151,10 @@ class Dictionary(_ByLines):
     """Looks up the symbols that `bpe` splits a line into, or else its words."""
 
     def __init__(self, symbols: list[str], bpe: Encoder | None) -> None:
+        super().__init__()
         self._symbols, self._bpe = symbols, bpe
         self.vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
-        self.end_id = EOS
+        self.end_id, self.named_ids = EOS, {"bos": BOS, "pad": PAD, "eos": EOS, "unk": UNK}
         listed = ordinary(symbols)
         self.knows_words = bpe is not None or sum(map(str.isdecimal, listed)) < 0.9 * len(listed)
         self._marks_spaces = sum(symbol.startswith("▁") for symbol in listed) > 0.1 * len(listed)

@@ -126,7 +126,7 @@ def _cut(stream: Stream, corpus: Corpus, settings: Settings, size: int, limit: i
         if not corpus.is_fairseq:
             return _Cut(Samples(stream, size), None, limit)
         return _Cut(BlockSamples(stream, EvenBlocks(stream, size), True, first_target), None, limit)
-    end_id = None if stream.is_indexed or not corpus.tokenizer else corpus.tokenizer.encoder().end_id
+    end_id = None if stream.is_indexed else corpus.end_id
     if end_id is None and not stream.is_indexed:
         raise UserError(
             f"sample_break_mode={mode} needs to know where the items of {stream} end. "

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from mpipe.data import format_1
 from mpipe.data.cache import cache_entry
 from mpipe.data.child import Progress, run_in_child
 from mpipe.data.description import DESCRIPTION_FILE, FILES, FORMAT_VERSION, Description, read_description
 from mpipe.data.encode_text import encode_subset
 from mpipe.data.text import Text
-from mpipe.data.tokenizer import SENTENCEPIECE_FILE, Tokenizer
+from mpipe.data.tokenizer import SENTENCEPIECE_FILE, Tokenizer, find_tokenizer
 from mpipe.data.tokens import TokenData
 from mpipe.data.train_tokenizer import sample_and_train
 from mpipe.errors import UserError
@@ -23,14 +24,12 @@ from mpipe.files import building_folder
 
 Say = Callable[[str], None]
 
-VALID_SHARE = 0.05
-MOST_VALID_TOKENS = 2**18
 _SECONDS_BETWEEN_LINES = 15
 
 
-def prepare_cached(text: Text, tokenizer: Tokenizer | int, say: Say) -> Path:
+def prepare_cached(text: Text, tokenizer: Tokenizer | int, say: Say, holds_out: bool = True) -> Path:
     """The prepared folder for a text. A number in place of a tokenizer trains one of that size."""
-    root = cache_entry("text", text.digest())
+    root = cache_entry("text", type(text).__name__, text.digest())
     _mention_skipped(text, say)
     if isinstance(tokenizer, int):
         home = root / f"sentencepiece-{tokenizer}"
@@ -38,9 +37,11 @@ def prepare_cached(text: Text, tokenizer: Tokenizer | int, say: Say) -> Path:
             with building_folder(home) as building:
                 _train(text, tokenizer, say).save(building)
         tokenizer = Tokenizer(SENTENCEPIECE_FILE, (home / SENTENCEPIECE_FILE).read_bytes())
-    folder = root / f"tokens-{tokenizer.digest[:20]}"
+    if isinstance(text, format_1.Format1Text):
+        tokenizer = tokenizer.as_in_format_1()
+    folder = root / f"{'tokens' if holds_out else 'whole'}-{tokenizer.digest[:20]}"
     if not folder.exists():
-        write_prepared(text, tokenizer, folder, None, say)
+        write_prepared(text, tokenizer, folder, None, say, holds_out)
     return folder
 
 
@@ -48,13 +49,15 @@ def prepare_folder(text: Text | TokenData, tokenizer: Tokenizer | int, out: Path
     """The same into a folder of the user's choice."""
     if isinstance(text, TokenData):
         raise UserError(f"{text} already holds token ids. Train on it with data={text}.")
-    choice = tokenizer if isinstance(tokenizer, int) else tokenizer.digest
-    source = hashlib.sha256(f"{text.digest()} {choice}".encode()).hexdigest()
+    source = _source(text, tokenizer if isinstance(tokenizer, int) else tokenizer.digest)
     description = read_description(out)
-    if description and description.source == source:
+    is_old = description and description.format_version == 1 and description.source == _old_source(text, tokenizer, out)
+    if description and (description.source == source or is_old):
         for subset in description.subsets:
             description.open(out, subset)
         say(f"{out} is up to date.")
+        if is_old:
+            say("It is in format 1, and keeps its ids. New runs are better off with a folder that is prepared afresh.")
     elif out.exists() and (not out.is_dir() or any(out.iterdir())):
         what = "was prepared from another text or tokenizer" if description else "exists and is not an empty folder"
         raise UserError(f"{out} {what}. Remove it, or choose another out.")
@@ -66,13 +69,29 @@ def prepare_folder(text: Text | TokenData, tokenizer: Tokenizer | int, out: Path
     say(f"Tokens: {counts}, from a vocabulary of {description.vocab_size:,}. Train on them with data={out}.")
 
 
+def _source(text: Text, choice: str | int) -> str:
+    return hashlib.sha256(f"{text.digest()} {choice}".encode()).hexdigest()
+
+
+def _old_source(text: Text, tokenizer: Tokenizer | int, out: Path) -> str:
+    """Returns what format 1 recorded for this text and tokenizer. It knew a tokenizer by the bytes that it stored."""
+    old_text = format_1.Format1Text(text.path, text.key)
+    if isinstance(tokenizer, int):
+        return _source(old_text, tokenizer)
+    stored = find_tokenizer(str(out))
+    is_same = stored is not None and stored.encoder().vocabulary == tokenizer.encoder().vocabulary
+    content = (stored if stored and is_same else tokenizer).content + (tokenizer.bpe.content if tokenizer.bpe else b"")
+    return _source(old_text, hashlib.sha256(content).hexdigest())
+
+
 def _mention_skipped(text: Text, say: Say) -> None:
     if len(text.files) > 1:
         say(
             f"Files of {text}, by their names: {', '.join(f'{len(each)} {name}' for name, each in text.files.items())}."
         )
     if skipped := text.skipped:
-        say(f"Leaving out {len(skipped):,} of the files in {text}, such as {skipped[0].name}: not named as text.")
+        names = ", ".join(path.name for path in skipped[:5]) + " and more" * (len(skipped) > 5)
+        say(f"Leaving out {len(skipped):,} of the files in {text}, which are not text data: {names}.")
 
 
 def _train(text: Text, size: int, say: Say) -> Tokenizer:
@@ -81,17 +100,27 @@ def _train(text: Text, size: int, say: Say) -> Tokenizer:
         return run_in_child(partial(sample_and_train, text, size), progress)
 
 
-def write_prepared(text: Text, tokenizer: Tokenizer, folder: Path, source: str | None, say: Say) -> Description:
+def write_prepared(
+    text: Text, tokenizer: Tokenizer, folder: Path, source: str | None, say: Say, holds_out: bool = True
+) -> Description:
     say(f"Tokenising {text} into {folder}.")
-    vocab_size = tokenizer.encoder().vocab_size
+    encoder = tokenizer.encoder()
+    if encoder.end_id is None and not encoder.closing_ids:
+        say(
+            "Warning: the tokenizer names no end token, so documents end with a blank line, and a model will not learn "
+            "to stop. Give a tokenizer's whole folder, with an eos_token in its tokenizer_config.json."
+        )
+    vocab_size, is_in_order = encoder.vocab_size, True
     dtype = np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+    encode = format_1.encode_subset if isinstance(text, format_1.Format1Text) else encode_subset
     with building_folder(folder) as building:
         paths = {subset: building / name for subset, name in FILES.items()}
+        paths["valid"].touch()
         for subset in text.files:
+            valid = paths["valid"] if holds_out and subset == "train" and "valid" not in text.files else None
             with _progress_bar(subset, say) as progress:
-                run_in_child(partial(encode_subset, text, subset, tokenizer, paths[subset], dtype.str), progress)
-        if "valid" not in text.files:
-            _hold_out(text, paths["train"], paths["valid"], dtype.itemsize)
+                work = partial(encode, text, subset, tokenizer, paths[subset], dtype.str, valid=valid)
+                is_in_order &= run_in_child(work, progress)
         counts = {subset: path.stat().st_size // dtype.itemsize for subset, path in paths.items() if path.exists()}
         description = Description(
             format_version=FORMAT_VERSION,
@@ -100,23 +129,12 @@ def write_prepared(text: Text, tokenizer: Tokenizer, folder: Path, source: str |
             train_tokens=counts["train"],
             valid_tokens=counts["valid"],
             test_tokens=counts.get("test", 0),
-            is_one_text=len(text.files) == 1,
+            is_one_text=len(text.files) == 1 and is_in_order,
             source=source,
         )
         tokenizer.save(building)
         (building / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2))
     return description
-
-
-def _hold_out(text: Text, train: Path, valid: Path, width: int) -> None:
-    total = train.stat().st_size // width
-    held_out = min(max(int(total * VALID_SHARE), 2), MOST_VALID_TOKENS)
-    if total - held_out < 2:
-        raise UserError(f"The data {text} is only {total} tokens long, too little to train and validate on.")
-    with train.open("r+b") as file:
-        end = file.seek((total - held_out) * width)
-        valid.write_bytes(file.read())
-        file.truncate(end)
 
 
 @contextmanager

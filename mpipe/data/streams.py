@@ -147,6 +147,8 @@ class Corpus:
     tokenizer: Tokenizer | None
     vocab_size: int
     """The tokenizer's, or just enough for the ids where there is none."""
+    end_id: int | None = None
+    """What ends a document in these ids, which may have been made by other rules than the run's tokenizer has."""
 
     @property
     def train(self) -> Subset:

@@ -1,7 +1,6 @@
-"""Text to train on: a file, JSON Lines or a folder of either. It is read in passages, so its size never matters."""
+"""Text to train on: a file, JSON Lines, a table, or a folder of them. It is read in passages, whatever its size."""
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -9,24 +8,31 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from io import StringIO
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, NoReturn, TextIO
 
 from mpipe.data.cache import remembered
+from mpipe.data.records import check_text, has_column, json_documents, open_text, table_documents
 from mpipe.errors import UserError
 
 PASSAGE_CHARACTERS = 2**16
-LONGEST_JSON_LINE = 2**26
-_JSON_SUFFIXES = (".jsonl", ".ndjson")
-_TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", ".bpe")
+JSON_SUFFIXES = (".jsonl", ".ndjson")
+PROSE_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", ".bpe")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_UNREAD_CONTAINERS = (
+    *(".parquet", ".arrow", ".feather", ".gz", ".zst", ".bz2", ".xz", ".zip", ".tar", ".7z"),
+    *(".xlsx", ".xls", ".ods", ".docx", ".doc", ".odt", ".rtf", ".pdf", ".epub"),
+)
+_CONVERT = "Unpack or convert it to text, JSON Lines or CSV."
+_ABOUT_THE_FOLDER = ("readme", "license", "licence", "notice")
 _SUBSETS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "valid"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-# Tokenizers split where a word meets the whitespace after it, so a cut there changes no token.
-_CUTS = (re.compile(r".*\S(?=[^\S\n]{0,80}\n)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Kind = Literal["prose", "json", "table"]
+Passages = Iterator[str | None]
+"""Pieces of text, cut anywhere. None ends a document: it follows each record, and separates files of prose."""
 
 
 def subset_named_in(name: str) -> str | None:
@@ -39,7 +45,7 @@ class Text:
     path: Path | None
     """None is the built-in sample: the reference prose of Python's own `help()`."""
     key: str = "text"
-    """The field of a JSON line that holds its document."""
+    """The field of a JSON line, or the column of a table, that holds its document."""
 
     def __str__(self) -> str:
         return str(self.path or "the built-in sample text")
@@ -47,16 +53,15 @@ class Text:
     @cached_property
     def files(self) -> dict[str, list[Path]]:
         """By subset. All are `train`, unless a folder's names tell training data from other data."""
-        if self.path is None or not self.path.is_dir():
-            return {"train": [self.path] if self.path else []}
-        found = [path for path in self._listing if _is_text(path)]
-        if not found:
-            kinds = ", ".join(_TEXT_SUFFIXES + _JSON_SUFFIXES)
-            raise UserError(f"The data folder {self} has no train.bin, no .idx and no text ({kinds}).")
+        if self.path is None:
+            return {"train": []}
+        found = [path for path in self._listing if self._is_read(path)] if self.path.is_dir() else [self.path]
+        self._check_nothing_is_missed(found)
+        if not self.path.is_dir():
+            return {"train": found}
         names = [next(filter(None, map(subset_named_in, path.relative_to(self.path).parts)), None) for path in found]
-        if any(
-            path.stem.lower() in _SUBSETS for path in found
-        ):  # Beside a plain `valid.txt`, the rest is for training.
+        # Beside a plain `valid.txt`, the rest is for training.
+        if any(path.stem.lower() in _SUBSETS for path in found):
             names = [name or "train" for name in names]
         files: dict[str, list[Path]] = {}
         for path, name in zip(found, names):
@@ -65,88 +70,123 @@ class Text:
 
     @property
     def skipped(self) -> list[Path]:
-        return [path for path in self._listing if not _is_text(path)]
+        return [path for path in self._listing if not self._is_read(path)]
 
     def digest(self) -> str:
         if self.path is None:
             return hashlib.sha256(_sample_text().encode()).hexdigest()
+        kinds = [(subset, path, self._kind(path)) for subset, paths in self.files.items() for path in paths]
 
         def read() -> str:
             digest = hashlib.sha256(self.key.encode())
-            for subset, paths in self.files.items():
-                for path in paths:
-                    with path.open("rb") as file:
-                        digest.update(f"{subset} {_is_json(path)}".encode())
-                        digest.update(hashlib.file_digest(file, "sha256").digest())
+            for subset, path, kind in kinds:
+                with path.open("rb") as file:
+                    digest.update(f"{subset} {kind == 'json'}{path.suffix.lower() * (kind == 'table')}".encode())
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
             return digest.hexdigest()
 
-        return str(remembered(f"text {self.key}", [path for paths in self.files.values() for path in paths], read))
+        return str(remembered(f"text {self.key} {kinds}", [path for _, path, _ in kinds], read))
 
-    def passages(
-        self, subset: str = "train", progress: Callable[[float], None] = lambda _: None
-    ) -> Iterator[str | None]:
-        """None marks the end of a document: it follows each JSON line, and separates text files."""
+    def passages(self, subset: str = "train", progress: Callable[[float], None] = lambda _: None) -> Passages:
+        return (passage for _, passages in self.by_file(subset, progress) for passage in passages)
+
+    def by_file(self, subset: str, progress: Callable[[float], None]) -> Iterator[tuple[bool, Passages]]:
+        """Yields for each file whether it is prose, and its passages, which must be read before the next file's."""
         if self.path is None:
-            yield from _cut(_chunks(StringIO(_sample_text())))
+            yield True, self._cut(_chunks(StringIO(_sample_text())))
             return
         paths, is_blank = self.files[subset], True
         total, done = sum(path.stat().st_size for path in paths), 0
-        for path in paths:
-            # Bad bytes are let through as surrogates, so that the message can name their line.
-            with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-                for passage in self._documents(file, path) if _is_json(path) else _cut(_checked(file, path)):
+
+        def read(path: Path) -> Passages:
+            nonlocal is_blank
+            with open_text(path) as file:
+                for passage in self._read(file, path):
                     is_blank = is_blank and not (passage and passage.strip())
                     progress((done + os.lseek(file.fileno(), 0, os.SEEK_CUR)) / max(total, 1))
                     yield passage
-            done += path.stat().st_size
-            if path != paths[-1] and not _is_json(path):
+            if path != paths[-1] and self._kind(path) == "prose":
                 yield None
+
+        for path in paths:
+            yield self._kind(path) == "prose", read(path)
+            done += path.stat().st_size
         if is_blank:
             raise UserError(f"The data {paths[0] if len(paths) == 1 else self} is empty. Give a file with text in it.")
 
-    @cached_property
-    def _listing(self) -> list[Path]:
-        found = []
-        for folder, folders, names in os.walk(self.path) if self.path else ():
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            found += [Path(folder, name) for name in names if not name.startswith(".")]
-        return sorted(found)
-
-    def _documents(self, file: TextIO, path: Path) -> Iterator[str | None]:
-        for number, line in enumerate(iter(partial(file.readline, LONGEST_JSON_LINE + 1), ""), 1):
-            place = f"{path}, line {number},"
-            if len(line) > LONGEST_JSON_LINE:
-                raise UserError(f"{place} is over the limit of {LONGEST_JSON_LINE:,} characters. Split the document.")
-            _check(line, path, number)
-            if line.isspace():
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                reason = (
-                    f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
-                )
-                raise UserError(
-                    f"{place} is not valid JSON ({reason}). Each line must hold one whole object."
-                ) from None
-            if not isinstance(record, dict):
-                raise UserError(f'{place} is not an object. Each line must be like {{"{self.key}": "..."}}.')
-            if not isinstance(document := record.get(self.key), str):
-                fields = ", ".join([key for key, value in record.items() if isinstance(value, str)][:8])
-                remedy = f"Set text_key to one of its fields: {fields}" if fields else "Mend or remove the line"
-                raise UserError(f'{place} has no text in "{self.key}". {remedy}.')
+    def _read(self, file: TextIO, path: Path) -> Passages:
+        if (kind := self._kind(path)) == "prose":
+            yield from self._cut(_checked(file, path))
+            return
+        for document in (json_documents if kind == "json" else table_documents)(file, path, self.key):
             if document.strip():
-                # JSON can spell half a surrogate pair, which no tokenizer takes.
-                yield from _cut(_chunks(StringIO(_SURROGATE.sub("\ufffd", document))))
+                yield from self._cut(_chunks(StringIO(document)))
                 yield None
 
+    def _cut(self, chunks: Iterator[str]) -> Iterator[str]:
+        return chunks
 
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() in (*_JSON_SUFFIXES, ".json")
+    def _kind(self, path: Path) -> Kind:
+        suffix = path.suffix.lower()
+        return "json" if suffix in (*JSON_SUFFIXES, ".json") else "table" if suffix in _TABLE_SUFFIXES else "prose"
+
+    def _is_read(self, path: Path) -> bool:
+        """Whether a file of the folder is data. A link that leads nowhere is, so that reading it says so."""
+        if path.name == "dict.txt" or (path.parent == self.path and path.stem.lower() in _ABOUT_THE_FOLDER):
+            return False
+        if path.exists() and not path.is_file():
+            return False
+        if self._kind(path) == "table":
+            return has_column(path, self.key)
+        return path.suffix.lower() in PROSE_SUFFIXES + JSON_SUFFIXES
+
+    def _check_nothing_is_missed(self, found: list[Path]) -> None:
+        """Refuses data whose larger part is in files that cannot be read."""
+        if found == [self.path] and found[0].suffix.lower() in _UNREAD_CONTAINERS:
+            raise UserError(f"mpipe does not read {found[0].suffix} files such as {self}. {_CONVERT}")
+        kinds = (*_UNREAD_CONTAINERS, *_TABLE_SUFFIXES, ".json")
+        unread = {path: path.stat().st_size for path in self.skipped if path.suffix.lower() in kinds and path.exists()}
+        if sum(unread.values()) > sum(path.stat().st_size for path in found):
+            largest = max(unread, key=unread.__getitem__)
+            remedy = {
+                "table": f'It has no column "{self.key}": set text_key.',
+                "json": "If it is JSON Lines, rename it to .jsonl.",
+                "prose": _CONVERT,
+            }[self._kind(largest)]
+            raise UserError(
+                f"Most of the data in {self} would be left out, such as {largest.name}. {remedy} "
+                "If it is not data, move it out of the folder."
+            )
+        if not found:
+            suffixes = ", ".join(PROSE_SUFFIXES + JSON_SUFFIXES + _TABLE_SUFFIXES)
+            others = f" It holds {max(self.skipped, key=_size).name}, which is not read." if self.skipped else ""
+            raise UserError(f"The data folder {self} has no train.bin, no .idx and no text ({suffixes}).{others}")
+
+    @cached_property
+    def _listing(self) -> list[Path]:
+        """Linked folders are followed, and each is read once however many links lead to it."""
+        if self.path is None or not self.path.is_dir():
+            return []
+        found, seen, roots = list[Path](), set[Path](), [self.path]
+        for root in roots:
+            for folder, folders, names in os.walk(root, onerror=_raise):
+                if (real := Path(folder).resolve()) in seen:
+                    folders.clear()
+                    continue
+                seen.add(real)
+                folders[:] = sorted(name for name in folders if not name.startswith("."))
+                links = (path for name in folders if (path := Path(folder, name)).is_symlink())
+                roots += [link for link in links if not real.is_relative_to(link.resolve())]
+                found += [Path(folder, name) for name in names if not name.startswith(".")]
+        return sorted(found)
 
 
-def _is_text(path: Path) -> bool:
-    return path.suffix.lower() in _TEXT_SUFFIXES + _JSON_SUFFIXES and path.name != "dict.txt" and path.is_file()
+def _raise(error: OSError) -> NoReturn:
+    raise error
+
+
+def _size(path: Path) -> int:
+    return path.lstat().st_size
 
 
 def _sample_text() -> str:
@@ -162,25 +202,6 @@ def _chunks(file: TextIO) -> Iterator[str]:
 def _checked(file: TextIO, path: Path) -> Iterator[str]:
     line = 1
     for chunk in _chunks(file):
-        _check(chunk, path, line)
+        check_text(chunk, path, line)
         line += chunk.count("\n")
         yield chunk
-
-
-def _check(chunk: str, path: Path, first_line: int) -> None:
-    if bad := _NOT_TEXT.search(chunk):
-        line = first_line + chunk.count("\n", 0, bad.start())
-        what = "a NUL byte, like UTF-16 or a binary file" if bad[0] == "\0" else f"the byte 0x{ord(bad[0]) & 0xFF:02x}"
-        raise UserError(f"{path}, line {line}, is not UTF-8 text: it holds {what}. Save it as UTF-8.")
-
-
-def _cut(chunks: Iterator[str]) -> Iterator[str]:
-    rest = ""
-    for chunk in chunks:
-        rest += chunk
-        if len(chunk) == PASSAGE_CHARACTERS:
-            cut = next((match.end() for cut in _CUTS if (match := cut.match(rest))), len(rest))
-            yield rest[:cut]
-            rest = rest[cut:]
-    if rest:
-        yield rest

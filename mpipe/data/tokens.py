@@ -96,12 +96,13 @@ def open_corpus(data: TokenData | Path, wanted: Mapping[str, str] | None = None)
         if file.index and file.index.is_fairseq:
             raise UserError(f"{file.ids.path} is fairseq's, and has no {DICTIONARY_FILE} beside it. Copy that too.")
         return replace(corpus, vocab_size=largest + 1)
-    if largest >= (size := corpus.tokenizer.encoder().vocab_size):
+    encoder = corpus.tokenizer.encoder()
+    if largest >= (size := encoder.vocab_size):
         raise UserError(
             f"{file.ids.path} holds token id {largest}, but the {corpus.tokenizer.filename} of {data.paths[0]} has "
             f"only {size} symbols. They were not made together, or one is damaged."
         )
-    return replace(corpus, vocab_size=size)
+    return replace(corpus, vocab_size=size, end_id=encoder.end_id)
 
 
 def _open(path: Path, contents: _Contents, name: str, with_numbered: bool) -> Stream:

@@ -15,7 +15,6 @@ from mpipe.interop.naming import ForeignWeights, Naming
 from mpipe.interop.pickles import load_mapped
 from mpipe.interop.stores import Store
 from mpipe.model.architecture import Architecture
-from mpipe.model.layout import model_tensors
 
 _PART = re.compile(r"-model_part-\d+(?=\.pt$)")
 _LAYER = "decoder.layers.{layer}."
@@ -94,10 +93,8 @@ class FairseqCheckpoint:
         older = {name: key for name, key in _OLDER_MODULES.items() if key.format(layer=0, part="weight") in stored}
         weights = ForeignWeights(Naming(_MODULES | older), shards)
         weights.check(self.architecture, source)
-        specs = model_tensors(self.architecture).values()
-        used = {place.key for spec in specs for place in weights.naming.places(spec)}
-        for key in stored:
-            if key not in used and not _MAY_GO_UNUSED.match(key):
+        for key in weights.unused_keys(self.architecture):
+            if not _MAY_GO_UNUSED.match(key):
                 raise UserError(f"{source} has {key}, which belongs to an option that mpipe does not support.")
         return weights
 

@@ -1,6 +1,6 @@
 """What every model type of `transformers` has to tell mpipe."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
@@ -35,9 +35,9 @@ def activation_name(activation: Activation) -> str:
 
 
 class Config(BaseModel):
-    """The keys of `config.json` that change the mathematics, with the defaults of `transformers`.
+    """The options that change the mathematics, as a config object of `transformers` has them.
 
-    An option that mpipe lacks is a field that takes only its default, so that it is refused by name.
+    An option that mpipe lacks is a field that takes only its usual value, so that it is refused by name.
     """
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -47,6 +47,12 @@ class Config(BaseModel):
     """Of every key but the head's. Files that were saved without a head lack it."""
     naming: ClassVar[Naming]
 
+    vocab_size: Count
+    tie_word_embeddings: bool
+    is_causal: Literal[True] = True
+    attention_chunk_size: None = None
+    transformers_weights: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
+    """The file that holds the weights, if it has not the usual name."""
     quantization_config: None = None
     auto_map: dict[str, Any] = {}
 
@@ -66,6 +72,10 @@ class Config(BaseModel):
 
     def architecture(self) -> Architecture:
         raise NotImplementedError
+
+    def separate_dropout(self) -> str | None:
+        """Names an embedding dropout that differs from the residual branches', for which mpipe has one rate."""
+        return None
 
     @classmethod
     def document(cls, architecture: Architecture) -> dict[str, Any]:

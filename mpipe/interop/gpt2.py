@@ -34,20 +34,19 @@ MODULES = {
 class Gpt2Config(Config):
     class_name, prefix, naming = "GPT2LMHeadModel", "transformer.", Naming(MODULES, inputs_first=True)
 
-    n_layer: Layers = 12
-    n_embd: Count = 768
-    n_head: Count = 12
-    n_inner: Count | None = None
-    n_positions: Count = 1024
-    vocab_size: Count = 50257
-    activation_function: ActivationName = "gelu_new"
-    layer_norm_epsilon: Positive = 1e-5
-    tie_word_embeddings: bool = True
-    resid_pdrop: Rate = 0.1
-    attn_pdrop: Rate = 0.1
-    scale_attn_weights: Literal[True] = True
-    scale_attn_by_inverse_layer_idx: Literal[False] = False
-    add_cross_attention: Literal[False] = False
+    n_layer: Layers
+    n_embd: Count
+    n_head: Count
+    n_inner: Count | None
+    n_positions: Count
+    activation_function: ActivationName
+    layer_norm_epsilon: Positive
+    resid_pdrop: Rate
+    embd_pdrop: Rate
+    attn_pdrop: Rate
+    scale_attn_weights: Literal[True]
+    scale_attn_by_inverse_layer_idx: Literal[False]
+    add_cross_attention: Literal[False]
 
     def architecture(self) -> Architecture:
         check_divides(self.n_head, self.n_embd, "n_embd and n_head")
@@ -62,6 +61,9 @@ class Gpt2Config(Config):
             dropout=self.resid_pdrop,
             attention_dropout=self.attn_pdrop,
         )
+
+    def separate_dropout(self) -> str | None:
+        return f"embd_pdrop={self.embd_pdrop}" if self.embd_pdrop != self.resid_pdrop else None
 
     @classmethod
     def document(cls, architecture: Architecture) -> dict[str, Any]:

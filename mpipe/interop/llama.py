@@ -1,13 +1,11 @@
 """Llama, Mistral and Qwen2 as `transformers` stores them. They differ only in biases and windows."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any, Literal
 
 from mpipe.interop.family import Config, Count, Layers, Positive, Rate, check_divides
 from mpipe.interop.naming import Naming
-from mpipe.interop.rope import RopeParameters, Theta, Whole, rope_document
+from mpipe.interop.rope import RopeParameters, rope_document
 from mpipe.model.architecture import Architecture, llama
 
 _MODULES = {
@@ -28,27 +26,21 @@ class _SharedConfig(Config):
     intermediate_size: Count
     num_hidden_layers: Layers
     num_attention_heads: Count
-    num_key_value_heads: Count | None = None
+    num_key_value_heads: Count
     head_dim: Count | None = None
-    vocab_size: Count
-    hidden_act: Literal["silu", "swish"] = "silu"
-    rms_norm_eps: Positive = 1e-6
-    tie_word_embeddings: bool = False
-    attention_dropout: Rate | None = None
-    max_position_embeddings: Count = 2048
-    rope_theta: Theta = 10000.0
-    rope_scaling: RopeParameters | None = None
-    rope_parameters: RopeParameters | None = None
-    partial_rotary_factor: Whole | None = None
+    hidden_act: Literal["silu", "swish"]
+    rms_norm_eps: Positive
+    attention_dropout: Rate | None
+    max_position_embeddings: Count
+    rope_parameters: RopeParameters
 
     def architecture(self) -> Architecture:
         dim, queries = self.hidden_size, self.num_attention_heads
-        heads, size = self.num_key_value_heads or queries, self.head_dim or dim // queries
+        heads, size = self.num_key_value_heads, self.head_dim or dim // queries
         check_divides(heads, queries, "num_attention_heads and num_key_value_heads")
         if size % 2 or not size:
             raise ValueError(f"head_dim is {size}, and rotary positions need pairs of features")
-        rope = self.rope_scaling or self.rope_parameters or RopeParameters()
-        rotary = rope.rotary(self.rope_theta, self.max_position_embeddings)
+        rotary = self.rope_parameters.rotary(self.max_position_embeddings)
         return replace(
             llama(self.num_hidden_layers, dim, self.intermediate_size, queries, heads, rotary),
             head_size=size,
@@ -77,8 +69,8 @@ class _SharedConfig(Config):
 class LlamaConfig(_SharedConfig):
     class_name = "LlamaForCausalLM"
 
-    attention_bias: bool = False
-    mlp_bias: bool = False
+    attention_bias: bool
+    mlp_bias: bool
     rope_interleaved: Literal[False] = False
 
     def architecture(self) -> Architecture:
@@ -94,9 +86,7 @@ class LlamaConfig(_SharedConfig):
 class MistralConfig(_SharedConfig):
     class_name = "MistralForCausalLM"
 
-    num_key_value_heads: Count | None = 8
-    max_position_embeddings: Count = 131072
-    sliding_window: Count | None = 4096
+    sliding_window: Count | None
     layer_types: None = None
 
     def architecture(self) -> Architecture:
@@ -110,20 +100,11 @@ class MistralConfig(_SharedConfig):
 class Qwen2Config(_SharedConfig):
     class_name = "Qwen2ForCausalLM"
 
-    num_key_value_heads: Count | None = 32
-    max_position_embeddings: Count = 32768
-    use_sliding_window: bool = False
-    sliding_window: Count | None = 4096
-    max_window_layers: Annotated[int, Field(ge=0)] = 28
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_window: Count | None
+    layer_types: list[Literal["full_attention", "sliding_attention"]]
 
     def architecture(self) -> Architecture:
-        layers = self.num_hidden_layers
-        slides = [kind == "sliding_attention" for kind in self.layer_types or ()]
-        slides = slides or [layer >= self.max_window_layers for layer in range(layers)]
-        if len(slides) != layers:
-            raise ValueError(f"layer_types describes {len(slides)} layers, and num_hidden_layers is {layers}")
-        windows = tuple(self.sliding_window if self.use_sliding_window and local else None for local in slides)
+        windows = tuple(self.sliding_window if kind == "sliding_attention" else None for kind in self.layer_types)
         return replace(super().architecture(), qkv_bias=True, windows=windows if any(windows) else (None,))
 
     @classmethod

@@ -83,6 +83,10 @@ class ForeignWeights:
                 if any(entry is None or entry.shape != shape for entry in entries):
                     raise UserError(f"{source} lacks {place.key} of shape {list(shape)}, as its config implies.")
 
+    def unused_keys(self, architecture: Architecture) -> list[str]:
+        used = {place.key for spec in model_tensors(architecture).values() for place in self.naming.places(spec)}
+        return [key for key in self.shards[0].entries if key not in used]
+
     def read(self, spec: TensorSpec, rows: range) -> Tensor:
         (shards, count), part = self._holders(spec), spec.part(rows) if spec.rows_each else rows
         starts = range(0, count * len(shards), count)

@@ -1,9 +1,9 @@
-"""Rotary positions in `config.json`: `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+"""Rotary positions, from the `rope_parameters` into which `transformers` gathers every spelling of them."""
 
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import BaseModel, Field
 
 from mpipe.interop.family import Count, Positive
 from mpipe.model.architecture import Rotary
@@ -13,10 +13,8 @@ Whole = Annotated[float, Field(ge=1, le=1)]
 
 
 class RopeParameters(BaseModel, allow_inf_nan=False):
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
-        default="default", validation_alias=AliasChoices("rope_type", "type")
-    )
-    rope_theta: Theta | None = None
+    rope_type: Literal["default", "linear", "llama3", "yarn"]
+    rope_theta: Theta
     partial_rotary_factor: Whole | None = None
     factor: Positive | None = None
     original_max_position_embeddings: Count | None = None
@@ -31,8 +29,8 @@ class RopeParameters(BaseModel, allow_inf_nan=False):
     full_attention: None = None
     """Parameters that differ by the type of layer."""
 
-    def rotary(self, outer_theta: float, context: int) -> Rotary:
-        theta, original = self.rope_theta or outer_theta, self.original_max_position_embeddings or context
+    def rotary(self, context: int) -> Rotary:
+        theta, original = self.rope_theta, self.original_max_position_embeddings or context
         if self.rope_type == "default":
             return Rotary(theta, context)
         if self.rope_type == "yarn":
@@ -55,7 +53,6 @@ class RopeParameters(BaseModel, allow_inf_nan=False):
 
 
 def rope_document(rotary: Rotary) -> dict[str, Any]:
-    """In the older spelling, which every release reads."""
     few, many = rotary.turns
     scaling: dict[str, Any] = {"rope_type": rotary.scaling, "factor": rotary.factor}
     if rotary.scaling == "llama3":

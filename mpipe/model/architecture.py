@@ -34,6 +34,11 @@ class Rotary:
     gain: float = 1.0
     """YaRN's factor on both queries and keys."""
 
+    @property
+    def longest(self) -> int:
+        """The longest sample that the model was made for. YaRN's configs often give the length before scaling."""
+        return max(self.context, int(self.factor * self.original_context) if self.scaling == "yarn" else 0)
+
 
 MOST_LAYERS = 512
 

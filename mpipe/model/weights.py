@@ -1,14 +1,15 @@
-"""Where weights come from, and the source that draws fresh ones."""
+"""Where weights come from, and the sources that draw, check and extend them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from mpipe.errors import UserError
 from mpipe.model.architecture import Architecture
-from mpipe.model.layout import TensorSpec
+from mpipe.model.layout import TOKEN_TABLE, TensorSpec
 from mpipe.seeds import derive_seed
 
 # Rows are drawn in blocks with a seed each, so a rank can draw its share without the rest.
@@ -19,6 +20,43 @@ _PADDING_ROW = 1
 class WeightSource(Protocol):
     def read(self, spec: TensorSpec, rows: range) -> Tensor:
         """These rows of a parameter, on the CPU."""
+
+
+@dataclass(frozen=True)
+class CheckedFinite:
+    """Refuses a model that is broken from the start, which training would take for one that has diverged."""
+
+    source: WeightSource
+    name: str
+
+    def read(self, spec: TensorSpec, rows: range) -> Tensor:
+        values = self.source.read(spec, rows)
+        # A block at a time, since the mask of a whole embedding would take memory that no plan counts.
+        if not all(block.isfinite().all() for block in values.split(_BLOCK_ROWS)):
+            raise UserError(
+                f"{self.name} holds NaN or infinite values in {spec.name}, before any training. "
+                "Start from a sound copy of it, or from an earlier checkpoint."
+            )
+        return values
+
+
+@dataclass(frozen=True)
+class WithNewTokens:
+    """Adds rows to the embedding and the head. Each is the mean of the old ones, so predictions hardly change."""
+
+    source: WeightSource
+    old_rows: int
+
+    def read(self, spec: TensorSpec, rows: range) -> Tensor:
+        if spec.name not in (TOKEN_TABLE, "head.weight"):
+            return self.source.read(spec, rows)
+        old = replace(spec, shape=(self.old_rows, *spec.shape[1:]))
+        if rows.stop <= self.old_rows:
+            return self.source.read(old, rows)
+        table = self.source.read(old, range(self.old_rows))
+        mean = sum(block.double().sum(0) for block in table.split(_BLOCK_ROWS)) / torch.tensor(self.old_rows)
+        new = mean.to(table.dtype).expand(rows.stop - max(rows.start, self.old_rows), -1)
+        return torch.cat([table[rows.start :], new])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Progress: a live panel on a terminal, and plain lines anywhere else."""
 
-import re
 import sys
 import time
 from collections import deque
@@ -14,13 +13,19 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from mpipe.errors import CONTROL_CHARACTER, escaped
 from mpipe.report.metrics import UpdateRecord, perplexity
 from mpipe.sizes import format_bytes
 
 _PLAIN_SILENCE_SECONDS = 15
 
 
+class Verbatim(str):
+    """A command's result for another program to read, which `say` leaves as it is."""
+
+
 def say(text: str, stream: str = "stdout", end: str = "\n") -> None:
+    text = text if isinstance(text, Verbatim) else escaped(text)
     # A closed terminal or pipe must not keep a run from saving.
     with suppress(OSError):
         print(text, end=end, file=getattr(sys, stream), flush=True)
@@ -28,7 +33,7 @@ def say(text: str, stream: str = "stdout", end: str = "\n") -> None:
 
 def printable(text: str) -> str:
     """A model can write escape sequences, which a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+    return CONTROL_CHARACTER.sub("\ufffd", text)
 
 
 class Display:
@@ -106,7 +111,7 @@ class LiveDisplay(PlainDisplay):
 
     def note(self, text: str) -> None:
         with suppress(OSError):
-            self._live.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            self._live.console.print(escaped(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def progress(self, fraction: float) -> None:
         self._fraction = fraction
