@@ -15,7 +15,7 @@ from mpipe.planning import PLAN_FILE, Planned
 from mpipe.report import page
 from mpipe.report.display import Display, LiveDisplay, PlainDisplay, printable
 from mpipe.report.metrics import Metrics, UpdateRecord, perplexity
-from mpipe.report.pace import PaceWatch
+from mpipe.report.pace import LASTING_SECONDS, PaceWatch
 from mpipe.worker import Worker
 
 
@@ -24,7 +24,9 @@ class Journal:
         self._world, self._planned, self._folder = worker.world, planned, folder
         self._is_text, self._pace = not planned.costs.stack, PaceWatch(worker.devices.labels)
         self._metrics = Metrics(folder, resumed_at) if worker.world.rank == 0 else None
-        self._display = Display()
+        self._display, self._said, self._has_mentioned_shares = Display(), set[str](), False
+        self._seconds_unchanged: float | None = None
+        """Since samples last moved between replicas, if they ever have."""
         # Only a rank that has work can see an update's progress, and the plan may leave rank 0 out.
         if worker.world.rank == planned.plan.ranks[0]:
             about = (worker.devices.labels, worker.devices.budgets, planned.forecast.seconds_per_update, self._is_text)
@@ -39,6 +41,7 @@ class Journal:
         self._display.update(record)
         for remark in self._pace.remarks(record):
             self.note(remark)
+        self._mention_new_shares(record.seconds)
         if self._metrics:
             self._metrics.update(record)
 
@@ -50,8 +53,22 @@ class Journal:
         if self._metrics:
             with suppress(OSError):  # Ending here would lose all that the run has learnt.
                 write_atomically(self._folder / PLAN_FILE, to_yaml(self._planned.document))
-        shares = " + ".join(map(str, plan.split(costs.workload.samples)))
-        self.note(f"At the speeds seen in training, the replicas now take {shares} of each update.")
+        self._seconds_unchanged = 0.0
+
+    def _mention_new_shares(self, seconds: float) -> None:
+        """Samples move back and forth on a busy machine. `plan.yaml` follows them, and the output says it once."""
+        if self._seconds_unchanged is None or self._has_mentioned_shares:
+            return
+        self._seconds_unchanged += seconds
+        if self._seconds_unchanged >= LASTING_SECONDS:
+            self._has_mentioned_shares = True
+            shares = " + ".join(map(str, self._planned.plan.split(self._planned.costs.workload.samples)))
+            self.note(f"At the speeds seen in training, the replicas now take {shares} of each update.")
+
+    def note_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.note(text)
 
     def validation(self, update: int, loss: float) -> None:
         self.note(
@@ -73,11 +90,9 @@ class Journal:
         """Every rank calls this with its passes in the latest update."""
         measured, planned = self._world.gather(spans), self._planned
         if self._metrics:
-            text = page.render(
-                str(self._folder), planned.plan, planned.forecast, planned.costs, self._metrics.curves(), measured
-            )
             with suppress(OSError):  # No run ends for want of a picture.
-                write_atomically(self._folder / "report.html", text)
+                about = (planned.plan, planned.forecast, planned.costs, self._metrics.curves(), measured)
+                write_atomically(self._folder / "report.html", page.render(str(self._folder), *about))
 
     def close(self) -> None:
         self._display.close()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mpipe.checkpoint.manifest import Experiment
 from mpipe.checkpoint.shelf import Shelf, find_checkpoint
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.config.keys import FIELDS, find_key, short_name
@@ -15,6 +16,7 @@ from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Settings
 from mpipe.data.collated import MOST_SCANNED, Collate, CollatedFeed, Dataset, Pair, as_pair
 from mpipe.errors import SharedError, UserError
+from mpipe.experiment import changes_between, describe_experiment
 from mpipe.hardware.device import DTYPES
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.meter import on_host
@@ -32,6 +34,8 @@ from mpipe.worker import Worker
 _FOR_THE_DECODER = {short_name(key) for key in FIELDS if key[0] in ("model", "task", "generation", "eval_lm")} | {
     *("max_tokens", "memory_efficient", "fp32_gradients", "sentence_avg", "train_subset", "valid_subset", "gen_subset")
 }
+
+_USUAL_RATE = 1e-3
 
 
 class Ingredients(NamedTuple):
@@ -63,6 +67,7 @@ class LayerJob:
     data_identity: str
     layers: Layers
     loss: Loss
+    experiment: Experiment
     tokenizer = None
 
     @staticmethod
@@ -90,7 +95,11 @@ class LayerJob:
         identity = (
             f"{len(given.data):,} samples{'' if given.shuffle else ', in order'}{', drop_last' * given.drop_last}"
         )
-        job = LayerJob(recipe, merged(surveys), feed, resume, identity, layers, given.loss)
+        before = resume.manifest.experiment if resume else None
+        size = before.batch_size if before else feed.batch_size
+        experiment = world.once(lambda: describe_experiment(layers, given.loss, given.data, given.collate, size))
+        recipe = _with_rate_and_end(recipe, resume, worker.say)
+        job = LayerJob(recipe, merged(surveys), feed, resume, identity, layers, given.loss, experiment)
         job = world.locally(job._checked)
         costs = {
             Probe(unit, 1, 1): each.cost for unit, each in zip(job.architecture.units, surveys[world.rank]) if each.cost
@@ -119,7 +128,7 @@ class LayerJob:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        return {}
+        return {"experiment": self.experiment}
 
     def weights(self, say: Callable[[str], None]) -> WeightSource:
         source = self.recipe.settings.checkpoint.finetune_from_model
@@ -139,6 +148,8 @@ class LayerJob:
             changes = _differences(manifest.architecture, stack) + changed_training(
                 manifest, settings, self.data_identity
             )
+            if manifest.experiment and not changes:
+                changes = changes_between(manifest.experiment, self.experiment)
             refuse_to_resume(self.recipe, changes)
         stateful = [unit for unit in stack.units if stack[unit].keeps_state]
         for unit in stateful:
@@ -154,6 +165,18 @@ class LayerJob:
                 "part of the data. Leave replicas at auto, or use a layer without such state, such as GroupNorm."
             )
         return self.with_recipe(self.recipe.with_overrides({find_key("replicas"): 1})) if stateful else self
+
+
+def _with_rate_and_end(recipe: Recipe, resume: StoredCheckpoint | None, say: Callable[[str], None]) -> Recipe:
+    """fairseq's defaults, a rate of 0.25 and no end, suit no script. A run that is resumed keeps its rate."""
+    values: dict[str, Any] = {}
+    if "lr" not in recipe.stated and not recipe.settings.optimizer.relative_step:
+        values["lr"] = resume.manifest.setting("optimization", "lr") if resume else [_USUAL_RATE]
+        say(f"No lr was given, so it is {', '.join(map(str, values['lr']))}.")
+    if not recipe.stated & {"max_update", "max_epoch", "stop_min_lr"}:
+        values["max_epoch"] = 1
+        say("Neither max_update nor max_epoch was given, so the run ends after one epoch. max_epoch=0 sets no end.")
+    return recipe.with_overrides({find_key(key): value for key, value in values.items()})
 
 
 def stored_layers(name: str, stack: Stack) -> StoredCheckpoint:

@@ -8,7 +8,7 @@ from mpipe.hardware import host
 from mpipe.hardware.specs import parse_devices
 from mpipe.hardware.traits import Traits
 from mpipe.job import Job
-from mpipe.model.layout import count_parameters
+from mpipe.model.layout import count_parameters, unit_names, unit_tensors
 from mpipe.planner.pipeline import Bindings
 from mpipe.planner.profile import Profile
 from mpipe.sizes import GIB, MIB, format_bytes
@@ -78,7 +78,7 @@ def _needs(job: Trainable, outline: Profile, what_if: WhatIf, enough_ram: int | 
 
 
 def _enough_ram(job: Trainable, outline: Profile, what_if: WhatIf) -> int | None:
-    """The least `host_memory` with which it fits, if there is one."""
+    """Returns a `host_memory` with which it fits, if there is one. It is near the least."""
     if job.recipe.settings.parallel.offload == "none" or not any(device.host for device in outline.devices):
         return None
     have, copies = min(outline.host_memory.values()), len(outline.devices)
@@ -87,7 +87,16 @@ def _enough_ram(job: Trainable, outline: Profile, what_if: WhatIf) -> int | None
     def fits(size: int) -> bool:
         return what_if.fits([_host_memory_word(size)])
 
-    return _rounded_up(narrow_down(fits, have, plenty, 0.02)[1]) if fits(plenty) else None
+    if not fits(plenty):
+        return None
+    return _rounded_up(narrow_down(fits, have, plenty, 0.02)[1] + (copies - 1) * _largest_unit_state(job))
+
+
+def _largest_unit_state(job: Trainable) -> int:
+    """Devices share the RAM out by their speeds, which `WhatIf` does not know. So each cut may fall a unit away."""
+    model = job.architecture
+    sizes = (sum(math.prod(spec.shape) for spec in unit_tensors(model, unit)) for unit in unit_names(model))
+    return sum(job.workload.state_bytes("fp32")) * max(sizes) // count_parameters(model)
 
 
 def _rounded_up(size: int) -> int:

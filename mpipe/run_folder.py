@@ -32,8 +32,8 @@ class RunFolder:
         self.path, self._world, self.shelf = path, world, Shelf(path)
         self._lock: TextIO | None = None
 
-    def claim(self) -> None:
-        """Keep other runs out, and make sure that every rank sees this same folder."""
+    def claim(self, saves: bool) -> None:
+        """Keep other runs out, and make sure that every rank sees this same folder and can save in it."""
         token = self._world.once(self._lock_folder)
 
         def check_visible() -> None:
@@ -48,13 +48,28 @@ class RunFolder:
         finally:
             if self._world.rank == 0:
                 (self.path / token).unlink()
+        if saves:
+            self._world.each(self.shelf.check_writable)
+
+    def reclaim_if_moved(self) -> bool:
+        """Returns whether the folder was renamed or removed under the run, which then has a new one of the old name."""
+
+        def is_moved() -> bool:
+            assert self._lock is not None
+            path = self.path / _LOCK_FILE
+            return not (path.exists() and os.path.samestat(path.stat(), os.fstat(self._lock.fileno())))
+
+        if was_moved := self._world.once(is_moved):
+            self.release()
+            self.claim(saves=True)
+        return was_moved
 
     def release(self) -> None:
         if self._lock:
             self._lock.close()
 
     def free_bytes(self) -> int:
-        path = self.path.resolve()
+        path = self.shelf.folder.resolve()  # It may be a link to another disk.
         return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
 
     def check_room(self, size: int) -> None:

@@ -2,26 +2,29 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 from mpipe.checkpoint.manifest import Manifest
+from mpipe.checkpoint.retention import is_far_worse
 from mpipe.config.recipe import Recipe, to_document
 from mpipe.data.collated import Batches
 from mpipe.data.order import Position
 from mpipe.data.samples import Batch
 from mpipe.doctor import check_up
 from mpipe.errors import SharedError
+from mpipe.failures import SavableError, attempt_on_all_ranks
 from mpipe.hardware.host import peak_resident_bytes
 from mpipe.job import Job
 from mpipe.journal import Journal
 from mpipe.optim.loss_scale import LossScale
 from mpipe.optim.schedules import learning_rate
-from mpipe.planner.correction import Correction
 from mpipe.planner.simulate import Span, busy_seconds
-from mpipe.planning import correction_for
+from mpipe.planning import Planned, correction_for
 from mpipe.report.metrics import UpdateRecord
 from mpipe.run_folder import RunFolder
 from mpipe.runtime.engine import Engine, Gradients
@@ -33,6 +36,7 @@ from mpipe.worker import Worker
 
 _MOST_OVERFLOWS_AT_FLOOR = 100
 _SETTLED_UPDATES = 10
+_BROKEN_FROM_THE_START = "Nothing has been learnt yet, so lr is not the cause: check the starting model and the data."
 
 
 def train(worker: Worker, recipe: Recipe, settle: Callable[[Worker, Recipe], Trainable] = settle_job) -> int:
@@ -40,7 +44,7 @@ def train(worker: Worker, recipe: Recipe, settle: Callable[[Worker, Recipe], Tra
     with ExitStack() as stack:
         folder = RunFolder(recipe.save_dir, worker.world)
         stack.callback(folder.release)
-        folder.claim()
+        folder.claim(saves=not recipe.settings.checkpoint.no_save)
         check_up(worker)
         folder.fall_back_if_damaged(worker.say)
         for note in recipe.notes(worker.world.size):
@@ -51,7 +55,7 @@ def train(worker: Worker, recipe: Recipe, settle: Callable[[Worker, Recipe], Tra
         resumed_at = job.resume.manifest.update if job.resume else 0
         journal = Journal(worker, planned, folder.path, resumed_at, recipe.settings.common.log_interval)
         stack.callback(journal.close)
-        return Trainer(worker, job, engine, folder, journal, correction_for(planned, job)).run()
+        return Trainer(worker, job, engine, folder, journal, planned).run()
 
 
 def _is_due(count: int, interval: int) -> bool:
@@ -66,10 +70,10 @@ class Trainer:
         engine: Engine,
         folder: RunFolder,
         journal: Journal,
-        correction: Correction | None,
+        planned: Planned,
     ) -> None:
         self._worker, self._job, self._engine, self._folder = worker, job, engine, folder
-        self._journal, self._correction, self._spans = journal, correction, list[Span]()
+        self._journal, self._correction, self._spans = journal, correction_for(planned, job), list[Span]()
         self._settings = settings = job.recipe.settings
         self._feed = job.training
 
@@ -77,52 +81,74 @@ class Trainer:
         self._update, self._position = (resumed.update, resumed.position) if resumed else (0, Position())
         self._resumed_at = self._update
         self._scale: LossScale | None = None
-        if "fp16" in worker.devices.precisions:
+        if any(worker.devices.precisions[rank] == "fp16" for rank in planned.plan.ranks):
             self._scale = (resumed and resumed.loss_scale) or LossScale(settings.common.fp16_init_scale)
         self._saved_at, self._saved_when, self._is_time_to_save = self._update, time.monotonic(), False
         self._valid_loss: float | None = None
+        self._train_loss = resumed.train_loss if resumed else None
+        self._saved_position, self._empty_batches = self._position, Counter[int]()
         self._has_surplus = False
         self._validated_at = self._update if resumed else None
         self._stopped_by = self._overflows_at_floor = 0
 
     def run(self) -> int:
-        dataset, checkpoint = self._settings.dataset, self._settings.checkpoint
         if self._updates_left() == 0:
             remedy = "Lower stop_min_lr" if self._rate_has_run_out() else "Raise max_update or max_epoch"
             self._journal.note(f"The run is complete at update {self._update}. {remedy} to train on.")
             return 0
-        if dataset.validate_at_start and self._update == 0:
+        try:
+            self._train()
+        except SavableError as failure:
+            try:
+                self._save()
+            except SharedError as error:
+                failure.end_run(str(error))
+            failure.end_run(self._how_it_stopped())
+        self._save()
+        self._prune()
+        self._journal.write_report(self._spans)
+        if self._stopped_by:
+            self._journal.note(self._how_it_stopped())
+        return self._stopped_by and 128 + self._stopped_by
+
+    def _train(self) -> None:
+        if self._settings.dataset.validate_at_start and self._update == 0:
             self._validate()
         while not self._stopped_by and self._updates_left() != 0:
             epoch = self._position.epoch
-            if not self._train_one_update():
-                continue
-            ended_epoch = self._position.epoch > epoch
-            is_due = _is_due(self._update, dataset.validate_interval_updates) or (
-                ended_epoch and _is_due(epoch, dataset.validate_interval)
-            )
-            if (is_due and self._update >= dataset.validate_after_updates) or self._updates_left() == 0:
-                self._validate()
-            if _is_due(self._update, self._settings.generation.sample_interval_updates):
-                self._sample()
-            for_epoch = ended_epoch and _is_due(epoch, checkpoint.save_interval)
-            if for_epoch or self._is_time_to_save or _is_due(self._update, checkpoint.save_interval_updates):
-                self._save(for_epoch)
-                self._journal.write_report(self._spans)
+            has_learnt = self._train_one_update()
+            # An epoch also ends when its last batch is skipped.
+            ended_epoch = epoch if self._position.epoch > epoch else None
+            if self._update and (has_learnt or ended_epoch):
+                self._do_what_is_due(has_learnt, ended_epoch)
         if not self._update and not self._stopped_by:
             raise SharedError("Every batch overflowed in fp16, so nothing was learnt. Lower fp16_init_scale.")
         if self._rate_has_run_out():
             self._journal.note(f"The learning rate has reached stop_min_lr after update {self._update}.")
         self._validate()
-        self._save()
-        self._prune()
-        self._journal.write_report(self._spans)
-        if self._stopped_by:
-            kept = (
-                "Nothing was saved." if checkpoint.no_save or not self._update else "Run the same command to carry on."
-            )
-            self._journal.note(f"Stopped after update {self._update}. {kept}")
-        return self._stopped_by and 128 + self._stopped_by
+
+    def _do_what_is_due(self, has_learnt: bool, ended_epoch: int | None) -> None:
+        dataset, checkpoint = self._settings.dataset, self._settings.checkpoint
+
+        def by_updates(interval: int) -> bool:
+            return has_learnt and _is_due(self._update, interval)
+
+        def by_epochs(interval: int) -> bool:
+            return ended_epoch is not None and _is_due(ended_epoch, interval)
+
+        validates = by_updates(dataset.validate_interval_updates) or by_epochs(dataset.validate_interval)
+        if (validates and self._update >= dataset.validate_after_updates) or self._updates_left() == 0:
+            self._validate()
+        if by_updates(self._settings.generation.sample_interval_updates):
+            self._sample()
+        if by_epochs(checkpoint.save_interval) or by_updates(checkpoint.save_interval_updates) or self._is_time_to_save:
+            self._save(by_epochs(checkpoint.save_interval))
+            self._journal.write_report(self._spans)
+
+    def _how_it_stopped(self) -> str:
+        is_kept = self._update and not self._settings.checkpoint.no_save
+        kept = "Run the same command to carry on." if is_kept else "Nothing was saved."
+        return f"Stopped after update {self._update}. {kept}"
 
     def _updates_left(self) -> int | None:
         limits, position, left = self._settings.optimization, self._position, []
@@ -145,7 +171,10 @@ class Trainer:
         start, epoch, left = time.perf_counter(), self._position.epoch, self._updates_left()
         self._journal.begin(f"update {number}{'' if left is None else f'/{self._update + left}'}", left)
         device.take_peak_bytes()
-        batch, following = self._feed.take(self._position)
+        batch, following = attempt_on_all_ranks(self._worker.world, self._read_batch)
+        if not batch.token_count:
+            self._skip_empty(following)
+            return False
         seed, scale = (derive_seed(settings.common.seed, "update", number), self._scale.value if self._scale else None)
         gradients = self._engine.compute_gradients(batch, seed, scale or 1.0, self._journal.progress)
         if gradients is None:
@@ -156,7 +185,8 @@ class Trainer:
             self._skip(gradients, batch, seed)
             return False
 
-        self._prune()
+        self._prune(gradients.loss)
+        self._train_loss = gradients.loss
         if settings.optimization.sentence_avg:
             each = batch.token_count / len(batch.indices)
             gradients = replace(gradients, norm=gradients.norm * each, factor=gradients.factor * each)
@@ -193,6 +223,20 @@ class Trainer:
             self._journal.write_report(self._spans)
         return True
 
+    def _read_batch(self) -> tuple[Batch | Batches, Position]:
+        batch, following = self._feed.take(self._position)
+        return batch.in_memory(), following
+
+    def _skip_empty(self, following: Position) -> None:
+        """There is no mean over no tokens, and a step without a gradient would still decay the weights."""
+        self._journal.note_once("Warning: skipping each batch in which no token counts, since all are padding.")
+        epoch = self._position.epoch
+        self._empty_batches[epoch] += 1
+        if self._empty_batches[epoch] == self._feed.updates_left(Position(epoch), epoch):
+            raise SavableError(f"No token of epoch {epoch} counts: all are padding. Check the data.", None)
+        self._position = following
+        self._agree_on_stopping()
+
     def _agree_on_stopping(self, *figures: float) -> list[list[float]]:
         """A signal may reach one rank alone, and clocks differ. The figures travel along, and come back by rank."""
         is_time = 0 < 60 * self._settings.checkpoint.save_interval_minutes <= time.monotonic() - self._saved_when
@@ -225,6 +269,8 @@ class Trainer:
             direction = "backward" if is_backward else "forward"
             where = f" It starts in the {direction} pass of {unit}, on rank {rank} ({labels[rank]})."
         ranks = ", ".join(f"{rank} ({labels[rank]})" for rank in gradients.non_finite_ranks)
+        if not self._update and not self._scale:
+            remedy = _BROKEN_FROM_THE_START
         raise SharedError(
             f"Update {self._update + 1} has loss {gradients.loss:.4g}"
             f"{f' and gradients that are not finite on rank {ranks}' * bool(ranks)}{detail}.{where} "
@@ -236,17 +282,33 @@ class Trainer:
         if batch is None or self._stopped_by or self._validated_at == self._update:
             return
         self._journal.begin("validation")
-        loss = self._engine.evaluate(batch, self._journal.progress)
-        if loss is None:
-            self._agree_on_stopping()
+        parts: Sequence[Batch | Batches] = batch.readable_parts()
+        means: list[tuple[float, int]] = []
+        for number, unread in enumerate(parts):
+            read: Callable[[], Batch | Batches] = unread.in_memory
+            part = attempt_on_all_ranks(self._worker.world, read)
+            if not part.token_count:
+                continue
+            mean = self._engine.evaluate(part, partial(self._show_progress, number, len(parts)))
+            if mean is None:
+                self._agree_on_stopping()
+                return
+            means.append((mean, part.token_count))
+        if not (total := sum(count for _, count in means)):
+            self._journal.note_once("Warning: no token of the validation data counts, so there is no validation loss.")
             return
+        loss = sum(mean * (count / total) for mean, count in means)
         if not math.isfinite(loss):
+            remedy = "Lower lr, or set clip_norm or warmup_updates." if self._update else _BROKEN_FROM_THE_START
+            remedy += " It may exceed the range of fp16: try precision=bf16 or fp32." * bool(self._scale)
             raise SharedError(
-                f"The validation loss after update {self._update} is {loss}. The checkpoints are untouched. "
-                "Lower lr, or set clip_norm or warmup_updates."
+                f"The validation loss after update {self._update} is {loss}. The checkpoints are untouched. {remedy}"
             )
         self._validated_at, self._valid_loss = self._update, loss
         self._journal.validation(self._update, loss)
+
+    def _show_progress(self, part: int, parts: int, fraction: float) -> None:
+        self._journal.progress((part + fraction) / parts)
 
     def _sample(self) -> None:
         """Without a key-value cache, for which the plan has left no room."""
@@ -261,32 +323,58 @@ class Trainer:
         self._journal.sample(self._update, text)
 
     def _save(self, ends_epoch: bool = False) -> None:
-        options, tokenizer = self._settings.checkpoint, self._job.tokenizer
-        if options.no_save or self._saved_at == self._update:
+        options = self._settings.checkpoint
+        if options.no_save or not self._update:
             return
+        if self._folder.reclaim_if_moved():
+            self._saved_at = 0
+            self._journal.note(
+                f"Warning: {self._folder.path} was renamed or removed during the run. "
+                "Checkpoints from now on go to a new folder of that name."
+            )
+        progress: dict[str, Any] = {"position": self._position, "loss_scale": self._scale}
+        progress |= {"ends_epoch": True} if ends_epoch else {}
+        if self._validated_at == self._update and self._valid_loss is not None:
+            progress["valid_loss"] = self._valid_loss
+        if self._saved_at != self._update:
+            self._write_checkpoint(progress)
+        elif self._saved_position != self._position:  # Batches were skipped since, so the weights are the same.
+            self._tidy(lambda: self._folder.shelf.amend(self._update, progress))
+        self._saved_position = self._position
+
+    def _write_checkpoint(self, progress: dict[str, Any]) -> None:
+        tokenizer = self._job.tokenizer
         self._correction = None  # Whatever resumes from a checkpoint must go on as this run does.
         self._journal.begin("saving")
         self._journal.flush()
         manifest = Manifest(
             update=self._update,
-            position=self._position,
-            loss_scale=self._scale,
-            periodic=_is_due(self._update, options.save_interval_updates),
-            ends_epoch=ends_epoch,
-            valid_loss=self._valid_loss if self._validated_at == self._update else None,
+            periodic=_is_due(self._update, self._settings.checkpoint.save_interval_updates),
+            train_loss=self._train_loss,
             architecture=self._job.architecture,
             steps=self._engine.layer_state.steps if self._engine.layer_state else {},
             recipe=to_document(self._job.resolved_settings),
             data=self._job.data_identity,
-            **self._job.provenance,
             tokenizer=tokenizer.filename if tokenizer else None,
+            **progress,
+            **self._job.provenance,
         )
         path = self._folder.save(manifest, self._engine.parameters, tokenizer)
         self._saved_at, self._saved_when, self._has_surplus = self._update, time.monotonic(), True
         self._journal.note(f"Saved {path}.")
 
-    def _prune(self) -> None:
+    def _prune(self, next_loss: float | None = None) -> None:
         """Not before the newest checkpoint's weights have given a finite loss, or the run is over."""
-        if self._has_surplus:
-            self._worker.world.once(lambda: self._folder.shelf.prune(self._settings.checkpoint))
-            self._has_surplus = False
+        if not self._has_surplus:
+            return
+        shelf, self._has_surplus = self._folder.shelf, False
+        if next_loss is not None and self._train_loss is not None and is_far_worse(next_loss, self._train_loss):
+            self._tidy(lambda: shelf.amend(self._saved_at, {"train_loss": next_loss}))  # Its last step did harm.
+        self._tidy(lambda: shelf.prune(self._settings.checkpoint))
+
+    def _tidy(self, work: Callable[[], object]) -> None:
+        """Runs work on the stored checkpoints that training can go on without."""
+        try:
+            self._worker.world.once(work)
+        except SharedError as error:
+            self._journal.note_once(f"Warning: cannot tidy the checkpoints. {error}")

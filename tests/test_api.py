@@ -245,3 +245,46 @@ def test_the_fairscale_example_runs(capsys):
     output = capsys.readouterr().out
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert re.match(r"balance: \[[6-8], [2-4]\]", output) and losses[-1] < losses[0] / 2
+
+
+def _experiment(**changes):
+    inputs = torch.arange(64.0).view(16, 4).sin()
+    data = torch.utils.data.TensorDataset(inputs, changes.pop("targets", lambda x: x)(inputs))
+    layers = [nn.Sequential(nn.Linear(4, 4), changes.pop("activation", nn.ReLU)())]
+    return {"layers": layers, "loss": F.mse_loss, "data": data, "batch_size": 4, "devices": "cpu"} | changes
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"targets": lambda x: x.flip(0)}, "the data has other values"),
+        ({"activation": nn.Tanh}, "layer.0 was Sequential Linear ReLU and is now Sequential Linear Tanh"),
+        ({"loss": F.l1_loss}, "the loss was mse_loss and is now l1_loss"),
+    ],
+)
+def test_another_experiment_of_the_same_sizes_does_not_resume_a_run(tmp_path, changes, message):
+    mpipe.fit(**_experiment(), max_update=1, save_dir=tmp_path)
+    with pytest.raises(mpipe.UserError, match=f"holds a different run: {message}"):
+        mpipe.fit(**_experiment(**changes), max_update=2, save_dir=tmp_path)
+    mpipe.fit(**_experiment(batch_size=2), max_update=2, save_dir=tmp_path)  # Its initial weights are others.
+    assert len(Run(tmp_path, []).updates) == 2
+
+
+def test_data_with_a_generator_of_its_own_still_resumes(tmp_path):
+    generator = torch.Generator()
+
+    def noisy(rows):
+        inputs, targets = torch.utils.data.default_collate(rows)
+        return inputs + torch.randn(inputs.shape, generator=generator), targets
+
+    for updates in (1, 2):
+        mpipe.fit(**_experiment(collate=noisy), max_update=updates, save_dir=tmp_path)
+    assert len(Run(tmp_path, []).updates) == 2
+
+
+@pytest.mark.timeout(120)
+def test_with_no_rate_and_no_end_it_takes_one_epoch_at_a_usual_rate_and_says_so(tmp_path, capsys):
+    mpipe.fit(**_experiment(), save_dir=tmp_path)
+    assert [line["lr"] for line in Run(tmp_path, []).updates] == [1e-3] * 4
+    said = capsys.readouterr().out
+    assert "No lr was given" in said and "ends after one epoch" in said

@@ -7,25 +7,32 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from mpipe import export as exporting
 from mpipe.checkpoint.shelf import Shelf
+from mpipe.cli import main
 from mpipe.data.tokenizer import Tokenizer, find_tokenizer
 from mpipe.errors import UserError
 from mpipe.export import export
 from mpipe.interop.shards import write_shards
 from mpipe.interop.tokenizer_export import convert
+from mpipe.job import prepare
 from mpipe.pretrained import pretrained_architecture
 from tests.support import fairseq_files, families
+from tests.support.data import ids_of, job_for
 from tests.support.fairseq_files import ARGS_STYLE, CFG_STYLE, EXPECTED, FOLDER
 from tests.support.families import CONFIGS, load_reference, random_ids
+from tests.test_config import recipe
 
 IDS = random_ids(2, 16, vocab=80)
 OLD_RUN = Path(__file__).parent / "fixtures" / "format-1" / "run"
 PROSE = (FOLDER.parents[2] / "mpipe" / "model" / "loss.py").read_text()
 TEXT = f"\n  the miller .  and  \t ünknown 🙂\n\n ﬁne \n{PROSE}at the end "
+SMALLEST = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
 def exported(source, tmp_path):
@@ -167,3 +174,57 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path):
     assert (sorted(tmp_path.iterdir()), list(out.iterdir())) == ([damaged, out], [])
     export(str(OLD_RUN), out, print)
     assert (out / "config.json").is_file()
+
+
+def test_a_line_break_is_the_same_piece_to_a_program_that_reads_only_the_pieces(tmp_path):
+    """llama.cpp does so. It looks each character up among the pieces, and knows nothing of tokenizer.json."""
+    out, _ = exported(OLD_RUN, tmp_path)
+    pieces = sentencepiece.SentencePieceProcessor(model_file=str(out / "tokenizer.model"))
+    assert pieces.piece_to_id("\n") == auto_tokenizer(out).get_vocab()["\n"] == 2
+    settings = json.loads((out / "tokenizer_config.json").read_text())
+    assert (settings["add_prefix_space"], settings["add_bos_token"]) == (False, False)
+
+
+def test_a_tokenizer_trained_on_the_spot_is_exported_whole_and_fits_its_prepared_data(tmp_path):
+    (tmp_path / "a.txt").write_text(text := f"{TEXT}▁▂▃ a▁b")
+    prepare(recipe(f"data={tmp_path / 'a.txt'}", "vocab_size=300"), str(ids := tmp_path / "ids"), len)
+    AutoModelForCausalLM.from_config(LlamaConfig(**SMALLEST, vocab_size=300)).save_pretrained(
+        source := tmp_path / "model"
+    )
+    shutil.copy(ids / "sentencepiece.model", source)
+    tokenizer = auto_tokenizer(out := exported(source, tmp_path)[0])
+    corpus = job_for(ids, f"finetune_from_model={out}").corpus
+    assert tokenizer(text).input_ids == ids_of(corpus.train) + ids_of(corpus.valid)
+    assert tokenizer.decode(tokenizer(text).input_ids) == text
+
+
+@pytest.mark.parametrize(("word", "dtype"), [("precision=bf16", torch.bfloat16), ("dtype=fp16", torch.float16)])
+def test_the_type_that_is_asked_for_is_written(tmp_path, word, dtype, capsys):
+    source = families.make_model(tmp_path / "model", "llama")
+    assert main(["export", f"checkpoint={source}", f"out={tmp_path / 'out'}", word, "lr=1"]) == 0
+    rounded = {key: value.to(dtype) for key, value in load_file(source / "model.safetensors").items()}
+    torch.testing.assert_close(load_reference(tmp_path / "out").state_dict(), rounded, atol=0, rtol=0)
+    assert "no use for lr" in capsys.readouterr().out
+
+
+def test_a_weight_that_the_type_cannot_hold_is_refused(tmp_path):
+    weights = load_file(path := families.make_model(tmp_path / "model", "llama") / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * 1e6}, path)
+    with pytest.raises(UserError, match=r"norm\.weight holds .* too large for torch\.float16"):
+        export(str(path.parent), tmp_path / "out", len, dtype=torch.float16)
+
+
+def test_the_config_keeps_its_type_and_the_spellings_that_earlier_releases_need(tmp_path):
+    source = families.make_model(tmp_path / "model", "mistral_yarn")
+    (path := source / "config.json").write_text(json.dumps(json.loads(path.read_text()) | {"sliding_window": None}))
+    config = json.loads((exported(source, tmp_path)[0] / "config.json").read_text())
+    assert (config["model_type"], config["torch_dtype"]) == ("mistral", "float32")
+    assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (100.0, 4.0)
+
+
+def test_a_tokenizer_that_the_models_type_would_rebuild_is_named(tmp_path):
+    source = families.make_model(tmp_path / "model", "qwen2_yarn")
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "line": 1}, "a"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    core.save(str(source / "tokenizer.json"))
+    assert "gives other ids than training" in exported(source, tmp_path)[1]

@@ -2,15 +2,25 @@
 
 import re
 import xml.etree.ElementTree as ET
+from contextlib import closing
+from dataclasses import replace
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 
 from mpipe.cli import main
+from mpipe.journal import Journal
+from mpipe.planner.pipeline import Bindings
+from mpipe.planner.plan import Plan
+from mpipe.planner.predict import predict
+from mpipe.planner.search import search
+from mpipe.planning import Planned
 from mpipe.report.metrics import UpdateRecord
 from mpipe.report.pace import PaceWatch
 from tests.support import oracle
 from tests.support.plans import rank, units, write_plan
+from tests.support.profiles import steady_costs
 from tests.support.workers import Case, run_cases
 
 U = units(oracle.LAYERS)
@@ -70,3 +80,29 @@ def test_a_device_that_slows_down_is_named_once_and_a_hiccup_is_not():
         busy = [9.0 if update in (1, 20) else 1.0, 2.0 if update > 30 else 1.0]
         said += watch.remarks(UpdateRecord(update, 1, 0, 0, 0, 100, 2, [], [], busy, None))
     assert len(said) == 1 and "rank 1 (cuda:1) takes 2.0 times as long" in said[0]
+
+
+def test_a_busy_machine_gets_one_warning_and_a_passing_slowness_none():
+    def said(slow_updates):
+        watch = PaceWatch(["cpu", "cpu"])
+        paces = [0.2] * 20 + ([0.5] * slow_updates + [0.2] * 20) * 5
+        records = (UpdateRecord(1, 1, 0, 0, 0, 100, pace, [], [], [pace, pace], None) for pace in paces)
+        return [remark for record in records for remark in watch.remarks(record)]
+
+    assert said(10) == []
+    (warning,) = said(100)
+    assert "rank 0 (cpu) takes 2.5 times as long and rank 1" in warning
+
+
+def test_samples_that_move_back_and_forth_are_mentioned_once_they_stay(tmp_path, capsys):
+    costs = steady_costs([1, 1])
+    plan = search(costs, Bindings(replicas=2))
+    devices = SimpleNamespace(labels=["a", "b"], budgets=[1, 1])
+    worker = SimpleNamespace(world=SimpleNamespace(rank=0), devices=devices)
+    with closing(Journal(worker, Planned(plan, predict(plan, costs), costs), tmp_path, 0, 1000)) as journal:
+        for first, updates in [(20, 3), (12, 3), (18, 3), (24, 40), (10, 40)]:
+            replicas = (replace(each, samples=count) for each, count in zip(plan.replicas, (first, 32 - first)))
+            journal.rebalanced(Plan(tuple(replicas)), costs)
+            for _ in range(updates):
+                journal.update(UpdateRecord(1, 1, 0, 0, 0, 100, 1.0, [], [], [0.0, 0.0], None))
+    assert re.findall("replicas now take (.*) of", capsys.readouterr().out) == ["24 + 8"]

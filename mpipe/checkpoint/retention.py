@@ -5,12 +5,27 @@ from typing import NamedTuple
 
 from mpipe.config.settings import Checkpoint
 
+_FAR_WORSE = 0.25
+
 
 class Saved(NamedTuple):
     update: int
     periodic: bool = False
     ends_epoch: bool = False
     valid_loss: float | None = None
+    train_loss: float | None = None
+
+
+def is_far_worse(loss: float, other: float) -> bool:
+    """Returns whether it is higher than one batch's loss usually is than another's."""
+    return loss > other + _FAR_WORSE * abs(other)
+
+
+def last_good(saved: Sequence[Saved]) -> Saved | None:
+    """Returns the newest whose training loss is near the lowest of all. After a divergence, that is an older one."""
+    losses = {each: each.train_loss for each in saved if each.train_loss is not None}
+    lowest = min(losses.values(), default=0.0)
+    return max((each for each in losses if not is_far_worse(losses[each], lowest)), default=None)
 
 
 def by_merit(saved: Sequence[Saved]) -> list[Saved]:
@@ -22,6 +37,7 @@ def by_merit(saved: Sequence[Saved]) -> list[Saved]:
 
 def kept_updates(saved: Sequence[Saved], options: Checkpoint) -> set[int]:
     newest_first = sorted(saved, key=lambda each: -each.update)
+    good = last_good(saved)
     quotas = (
         (newest_first, 1),
         ([each for each in newest_first if each.periodic], options.keep_interval_updates),
@@ -30,6 +46,8 @@ def kept_updates(saved: Sequence[Saved], options: Checkpoint) -> set[int]:
             0 if options.no_epoch_checkpoints else options.keep_last_epochs,
         ),
         (by_merit(saved), abs(options.keep_best_checkpoints)),
+        # One that was validated has had its chance above.
+        ([good] if good and good.valid_loss is None else [], bool(options.keep_best_checkpoints)),
     )
     return {each.update for candidates, count in quotas for each in (candidates if count < 0 else candidates[:count])}
 

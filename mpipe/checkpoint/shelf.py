@@ -1,20 +1,23 @@
 """The `checkpoints/` folder of a run. A checkpoint has its final name only while it is whole."""
 
+import os
 import re
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from mpipe.checkpoint.manifest import MANIFEST_FILE, Manifest, StoredTensor, read_manifest
-from mpipe.checkpoint.retention import Saved, by_merit, kept_updates
+from mpipe.checkpoint.retention import Saved, by_merit, kept_updates, last_good
 from mpipe.checkpoint.slices import Written
 from mpipe.config.settings import Checkpoint
 from mpipe.data.tokenizer import Tokenizer
 from mpipe.errors import UserError
-from mpipe.files import sync
+from mpipe.files import sync, write_atomically
 from mpipe.model.layout import model_tensors
 
 
@@ -61,6 +64,23 @@ class Shelf:
         sync(self.folder)
         return final
 
+    def amend(self, update: int, changes: dict[str, Any]) -> Path:
+        """Changes what a checkpoint says of the run. Its tensors stay as they are."""
+        path = self._path(update)
+        write_atomically(path / MANIFEST_FILE, read_manifest(path).model_copy(update=changes).to_json())
+        self._known.pop(path, None)
+        return path
+
+    def check_writable(self) -> None:
+        """A folder that is not there yet will be made in the run's, which is known to be writable."""
+        try:
+            if os.path.lexists(self.folder):
+                Path(tempfile.mkdtemp(prefix=".update-", suffix=".tmp", dir=self.folder)).rmdir()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.folder}: {error.strerror}. Make it writable, or choose another save_dir."
+            ) from None
+
     def prune(self, options: Checkpoint) -> None:
         saved = self._describe()
         kept = kept_updates(list(saved.values()), options)
@@ -69,9 +89,10 @@ class Shelf:
                 shutil.rmtree(path.rename(_unfinished(path)))
 
     def best(self) -> Path | None:
+        """Returns the one with the lowest validation loss or, if none was validated, the last good one."""
         saved = self._describe()
-        best = by_merit(list(saved.values()))[:1]
-        return next((path for path, each in saved.items() if each in best), None)
+        best = next(iter(by_merit(list(saved.values()))), None) or last_good(list(saved.values()))
+        return next((path for path, each in saved.items() if each == best), None)
 
     def set_aside(self, checkpoint: Path) -> Path:
         """Out of the run's way, but kept for its owner to judge."""

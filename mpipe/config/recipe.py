@@ -31,6 +31,8 @@ class Recipe:
     """Short names of the settings that were given on the command line."""
     remarks: tuple[str, ...] = ()
     lacks_world_size: bool = False
+    stated: frozenset[str] = frozenset()
+    """Short names of the settings that the command line or a recipe file gave, as against the defaults."""
 
     def notes(self, devices: int) -> list[str]:
         """What became of fairseq's flags, for a run on so many devices."""
@@ -54,13 +56,22 @@ def load_recipe(name: str | None, overrides: Mapping[Key, Any]) -> Recipe:
     typed = fairseq.translate(overrides)
     merged = (_read(path, ()) if path else {}) | typed
     values, remarks = fairseq.settle(merged, typed)
-    return Recipe(
+    recipe = Recipe(
         path.stem if path else "default",
         _validate(values),
         frozenset(short_name(key) for key in typed if key[0] != FAIRSEQ),
         tuple(remarks),
         fairseq.lacks_world_size(merged),
+        frozenset(map(short_name, values)),
     )
+    is_of_a_run = path and path.name == "recipe.yaml" and (path.parent / "checkpoints").is_dir()
+    if path and is_of_a_run and "save_dir" not in recipe.typed and recipe.save_dir.resolve() != path.parent.resolve():
+        moved = (
+            f"Warning: this recipe's run is in {path.parent}, but its save_dir is {recipe.save_dir}. If the folder was "
+            f"renamed or moved, add save_dir={path.parent} to resume it."
+        )
+        return replace(recipe, remarks=(*recipe.remarks, moved))
+    return recipe
 
 
 def to_document(settings: Settings) -> dict[str, Any]:

@@ -43,6 +43,28 @@ class BlockSamples:
         return _joined(self._first_target, np.where(ids == PAD, IGNORED, ids) if self._has_pads else ids)
 
 
+class FromStartToken:
+    """A sample that begins with a document begins at its start token, as a prompt does, not at the end of the last."""
+
+    def __init__(self, samples: BlockSamples, start_id: int) -> None:
+        self._samples, self._start_id, self.longest = samples, start_id, samples.longest
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def length(self, index: int) -> int:
+        return len(self.targets(index))
+
+    scored = length
+
+    def inputs(self, index: int) -> np.ndarray:
+        return self._samples.inputs(index)[-self.length(index) :]
+
+    def targets(self, index: int) -> np.ndarray:
+        ids = self._samples.targets(index)
+        return ids[1:] if len(ids) > 1 and ids[0] == self._start_id else ids
+
+
 class WithContext:
     """Before each sample come the last `window` inputs of the earlier ones, as far as `total` leaves room."""
 

@@ -52,6 +52,13 @@ class Batches:
     def part(self, start: int, stop: int) -> "Batches":
         return Batches(self.data, self.collate, self.indices[start:stop])
 
+    def in_memory(self) -> "Batches":
+        """A user's samples may be large, so the first stage loads them one batch at a time."""
+        return self
+
+    def readable_parts(self) -> list["Batches"]:
+        return [self]
+
     def cut(self, _: int) -> list["Batches"]:
         return [self.part(index, index + 1) for index in range(len(self.indices))]
 

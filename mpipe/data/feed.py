@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mpipe.config.settings import Settings
-from mpipe.data.block_samples import BlockSamples, WithContext
+from mpipe.data.block_samples import BlockSamples, FromStartToken, WithContext
 from mpipe.data.blocks import Cutting, EvenBlocks, ItemBlocks
 from mpipe.data.dictionary import BOS
 from mpipe.data.order import BatchShuffle, Position, Shuffle
@@ -138,4 +138,5 @@ def _cut(stream: Stream, corpus: Corpus, settings: Settings, size: int, limit: i
             f"Under sample_break_mode={mode}, {stream} has no sample of {limit:,} tokens or fewer. "
             "Raise tokens_per_sample and max_tokens, or use sample_break_mode=none."
         )
-    return _Cut(BlockSamples(stream, blocks, corpus.is_fairseq, first_target), blocks, limit)
+    samples = BlockSamples(stream, blocks, corpus.is_fairseq, first_target)
+    return _Cut(samples if corpus.start_id is None else FromStartToken(samples, corpus.start_id), blocks, limit)

@@ -123,7 +123,7 @@ def write_prepared(
                 is_in_order &= run_in_child(work, progress)
         counts = {subset: path.stat().st_size // dtype.itemsize for subset, path in paths.items() if path.exists()}
         description = Description(
-            format_version=FORMAT_VERSION,
+            format_version=1 if isinstance(text, format_1.Format1Text) else FORMAT_VERSION,
             dtype="uint16" if dtype.itemsize == 2 else "uint32",
             vocab_size=vocab_size,
             train_tokens=counts["train"],

@@ -13,6 +13,7 @@ from torch import Tensor
 from mpipe.data.streams import Stream
 
 IGNORED = -100
+_TOKENS_IN_MEMORY = 2**19
 _ATTENTION_TILE = 128
 """Attention kernels round a sample's length up to at most this when they size their scratch memory."""
 
@@ -60,6 +61,30 @@ class Samples:
         return self.tokens[start : start + self.length(index)]
 
 
+class _InMemory:
+    """Some samples of a set, which need its files no longer."""
+
+    def __init__(self, samples: SampleSet, indices: Sequence[int]) -> None:
+        self.longest = samples.longest
+        self._inputs = {index: samples.inputs(index) for index in indices}
+        self._targets = {index: samples.targets(index) for index in indices}
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def length(self, index: int) -> int:
+        return len(self._inputs[index])
+
+    def scored(self, index: int) -> int:
+        return int(np.count_nonzero(self._targets[index] != IGNORED))
+
+    def inputs(self, index: int) -> np.ndarray:
+        return self._inputs[index]
+
+    def targets(self, index: int) -> np.ndarray:
+        return self._targets[index]
+
+
 @dataclass(frozen=True)
 class Batch:
     """Some samples, padded on the right to the longest. Causal attention keeps padding from the rest."""
@@ -83,6 +108,15 @@ class Batch:
 
     def part(self, start: int, stop: int) -> "Batch":
         return Batch(self.samples, self.indices[start:stop])
+
+    def in_memory(self) -> "Batch":
+        """Reads it now, so that no file can fail while other ranks wait for this one's transfers."""
+        return Batch(_InMemory(self.samples, self.indices), self.indices)
+
+    def readable_parts(self) -> list["Batch"]:
+        """Returns it in parts that are each small enough to hold in memory."""
+        size = max(_TOKENS_IN_MEMORY // self.samples.longest, 1)
+        return [self.part(start, start + size) for start in range(0, len(self.indices), size)]
 
     def cut(self, size: int) -> list["Batch"]:
         """Micro-batches of like lengths, longest first, each within the memory of `size` of the longest samples.

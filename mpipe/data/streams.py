@@ -149,6 +149,8 @@ class Corpus:
     """The tokenizer's, or just enough for the ids where there is none."""
     end_id: int | None = None
     """What ends a document in these ids, which may have been made by other rules than the run's tokenizer has."""
+    start_id: int | None = None
+    """What starts each document, if mpipe put it there."""
 
     @property
     def train(self) -> Subset:

@@ -43,6 +43,7 @@ class _Contents:
 
     subsets: _Subsets
     tokenizer: Tokenizer | None = None
+    has_start_tokens: bool = False
 
 
 def locate_data(setting: str | None, text_key: str = "text") -> Text | TokenData:
@@ -102,7 +103,8 @@ def open_corpus(data: TokenData | Path, wanted: Mapping[str, str] | None = None)
             f"{file.ids.path} holds token id {largest}, but the {corpus.tokenizer.filename} of {data.paths[0]} has "
             f"only {size} symbols. They were not made together, or one is damaged."
         )
-    return replace(corpus, vocab_size=size, end_id=encoder.end_id)
+    start_id = next(iter(encoder.start_ids), None) if shards[0].has_start_tokens else None
+    return replace(corpus, vocab_size=size, end_id=encoder.end_id, start_id=start_id)
 
 
 def _open(path: Path, contents: _Contents, name: str, with_numbered: bool) -> Stream:
@@ -135,7 +137,7 @@ def _list(path: Path) -> _Contents:
         arrays: _Subsets = {name: [partial(description.open, path, name)] for name in description.subsets}
         if description.is_one_text:
             arrays[WHOLE] = arrays["train"] + arrays["valid"]
-        return _Contents(arrays, find_tokenizer(str(path)))
+        return _Contents(arrays, find_tokenizer(str(path)), description.format_version > 1)
     by_subset: _Subsets = {}
     files = sorted(path.glob("[!.]*.bin"), key=_in_numeric_order)
     if (path / FILES["train"]).is_file():

@@ -63,6 +63,8 @@ class Layers:
             raise UserError(f"There must be 1 to {MOST_LAYERS} layers. Group some in an nn.Sequential of their own.")
         self._known: dict[int, tuple[weakref.ref[Tensor], Held]] = {}
         self._latest: tuple[int, list[Tensor]] | None = None
+        self.module_classes: list[str] = []
+        """For each layer, the classes of the modules in it."""
         self.stack = Stack(tuple(map(self._describe, range(len(self._sources)))))
         if not any(held.trained for layer in self.stack.layers for held in layer.tensors):
             raise UserError("No layer has a parameter that requires a gradient.")
@@ -119,6 +121,7 @@ class Layers:
             tensors.append(self._known[id(tensor)][1])
         if sparse := [name for name, each in module.named_modules() if getattr(each, "sparse", False) is True]:
             raise UserError(f"layer.{index}{f'.{sparse[0]}'.rstrip('.')} has sparse gradients. Set sparse=False.")
+        self.module_classes.append(" ".join(type(each).__name__ for each in module.modules()))
         tracks = any(getattr(each, "track_running_stats", False) and each.training for each in module.modules())
         return Layer(type(module).__name__, tuple(tensors), keeps_state=tracks)
 

@@ -8,14 +8,19 @@ from mpipe.planner.correction import LEAST_TELLING_SECONDS
 from mpipe.report.metrics import UpdateRecord
 
 _UPDATES, _SLOWER, _RECOVERED = 7, 1.4, 1.15
+LASTING_SECONDS = 20.0
+"""What is over sooner than this is not worth a line."""
 
 
 class PaceWatch:
+    """It warns once in a run, since the remedy is the same whichever device is slow."""
+
     def __init__(self, labels: Sequence[str]) -> None:
-        self._labels, self._slow = labels, set[int]()
+        self._labels, self._has_warned = labels, False
         self._recent: deque[list[float]] = deque(maxlen=_UPDATES)
         self._usual: list[float] = []
         self._work = [1.0] * len(labels)
+        self._slow_seconds = [0.0] * len(labels)
 
     def scale_work(self, factors: Mapping[int, float]) -> None:
         """By rank, when samples have moved."""
@@ -23,17 +28,18 @@ class PaceWatch:
 
     def remarks(self, record: UpdateRecord) -> Iterator[str]:
         self._recent.append([seconds / work / record.tokens for seconds, work in zip(record.busy_seconds, self._work)])
-        if len(self._recent) < _UPDATES:
+        if len(self._recent) < _UPDATES or self._has_warned:
             return
         current = [median(of_rank) for of_rank in zip(*self._recent)]
         self._usual = self._usual or current
+        slow = []
         for rank, (now, usual) in enumerate(zip(current, self._usual)):
             if now < _RECOVERED * usual:
-                self._slow.discard(rank)
-            elif now > _SLOWER * usual and usual * record.tokens > LEAST_TELLING_SECONDS and rank not in self._slow:
-                self._slow.add(rank)
-                replan = " To plan for that, stop, delete plan.yaml and run again." * (len(self._labels) > 1)
-                yield (
-                    f"Warning: rank {rank} ({self._labels[rank]}) takes {now / usual:.1f} times as long as at first. "
-                    f"It may be hot, or shared with another program.{replan}"
-                )
+                self._slow_seconds[rank] = 0.0
+            elif now > _SLOWER * usual and usual * record.tokens > LEAST_TELLING_SECONDS:
+                self._slow_seconds[rank] += record.seconds
+                slow.append(f"rank {rank} ({self._labels[rank]}) takes {now / usual:.1f} times as long")
+        if max(self._slow_seconds) >= LASTING_SECONDS:
+            self._has_warned = True
+            replan = " To plan for that, stop, delete plan.yaml and run again." * (len(self._labels) > 1)
+            yield f"Warning: {' and '.join(slow)} as at first. It may be hot, or shared with another program.{replan}"

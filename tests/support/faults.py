@@ -3,11 +3,13 @@
 import errno
 import itertools
 import os
+import shutil
 import signal
 import sys
 import time
 from collections import deque
 from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -305,3 +307,39 @@ def poisoned_unit(rank, stop, name, from_update, in_weights):
 
 def small_disk(rank, stop, free):
     return mock.patch.object(run_folder.shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
+
+
+def meddling(rank, stop, after_update, action, *paths):
+    """After that update, someone deletes, overwrites or renames what the run is using."""
+    actions = {
+        "delete": lambda path: shutil.rmtree(path) if Path(path).is_dir() else os.remove(path),
+        "overwrite": lambda path: Path(path).write_bytes(Path(path).read_bytes()[::-1]),
+        "rename": os.rename,
+    }
+
+    def meddled(real, journal, record):
+        real(journal, record)
+        if record.update == after_update:
+            actions[action](*paths)
+
+    return _wrapped(rank == 0, (Journal, "update", meddled))
+
+
+def wrecking_step(rank, stop, at_update):
+    """That update's step is so long that the loss is far higher ever after, and yet finite."""
+
+    def stepped(real, engine, update, lr, *arguments):
+        real(engine, update, 1.0 if update == at_update else lr, *arguments)
+
+    return _wrapped(True, (Engine, "step", stepped))
+
+
+def read_only_checkpoints(rank, stop, bad_rank):
+    """Permissions would not stop a test that runs as root."""
+
+    def refused(real, path, *arguments, **options):
+        if Path(path).parent.name == "checkpoints":
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        real(path, *arguments, **options)
+
+    return _wrapped(rank == bad_rank, (os, "mkdir", refused))
