@@ -1,6 +1,7 @@
 """What `export` writes, as `transformers` reads it."""
 
 import io
+import json
 import shutil
 import weakref
 from pathlib import Path

@@ -90,9 +90,9 @@ def with_tensors(folder, change):
 def test_a_stored_head_is_used_whatever_the_config_says_unless_it_is_the_embedding(folders, tmp_path):
     folder = edited(folders["llama"], tmp_path / "model", tie_word_embeddings=True)
     with pytest.warns(UserWarning, match="lm_head.weight of its own"):
-        logits = assert_same_logits(folder)
+        assert_same_logits(folder)
     export(str(folder), tmp_path / "out", len)
-    assert load_reference(tmp_path / "out")(IDS).logits.equal(logits)
+    assert load_reference(tmp_path / "out")(IDS).logits.equal(load_reference(folders["llama"])(IDS).logits)
     with_tensors(folder, lambda tensors: {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
     assert pretrained_architecture(str(folder)).tied
 
@@ -167,7 +167,7 @@ def test_control_characters_from_files_reach_the_terminal_spelt_out(folders, tmp
     assert main(["export", f"checkpoint={folder}", f"out={tmp_path / 'out'}"]) == 2
     (tmp_path / "data").mkdir()
     for name in ("a.txt", "\x1b]0;title\x07.png"):
-        (tmp_path / "data" / name).write_text("the otter sleeps")
+        (tmp_path / "data" / name).write_text("the otter sleeps\n" * 9)
     assert main(["prepare", f"data={tmp_path / 'data'}", f"out={tmp_path / 'ids'}"]) == 0
     out, err = capsys.readouterr()
     assert r"\x1b[2J\x9b" in err and r"\x1b]0;title\x07.png" in out and (out + err).replace("\n", "").isprintable()
