@@ -31,6 +31,11 @@ def test_a_table_gives_the_documents_in_one_column(tmp_path, name, delimiter):
     assert documents_in(tmp_path / name) == documents_in(tmp_path) == DOCUMENTS
 
 
+def test_a_table_may_be_typed_with_capitals_and_with_spaces_after_its_commas(tmp_path):
+    (tmp_path / "a.csv").write_text('ID, Text\n1, "One, and two."\n2, Three\n')
+    assert documents_in(tmp_path / "a.csv") == ["One, and two.", "Three"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

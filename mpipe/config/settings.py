@@ -80,7 +80,9 @@ class Model(Group):
     decoder_embed_dim: Count | None = _setting(None, "Width of the model.")
     decoder_ffn_embed_dim: Count | None = _setting(None, "Width of the MLP.")
     decoder_attention_heads: Count | None = _setting(None, "Attention heads.")
-    vocab_size: Count | None = _setting(None, "Rows of the embedding. Unset: from the data.")
+    vocab_size: Count | None = _setting(
+        None, "Rows of the embedding. A pretrained model's can grow. Unset: from the data."
+    )
     max_target_positions: Count | None = _setting(
         None, "Learned positions, and the longest sample. Unset: the architecture's, or `tokens_per_sample`."
     )
@@ -105,9 +107,9 @@ class Model(Group):
 
 class Task(Group):
     data: Text | None = _setting(
-        None, "Text, JSON Lines, or token ids from mpipe, fairseq, Megatron, nanoGPT or llm.c. Unset: the sample text."
+        None, "Text, JSON Lines, CSV, or ids from mpipe, fairseq, Megatron, nanoGPT or llm.c. Unset: the sample text."
     )
-    text_key: Text = _setting("text", "The field that holds a document in JSON Lines.")
+    text_key: Text = _setting("text", "The field of JSON Lines, or the column of a table, that holds a document.")
     tokenizer: Text | None = _setting(
         None, "A SentencePiece model, a fairseq `dict.txt`, or a Hugging Face name or folder."
     )

@@ -52,16 +52,23 @@ def table_documents(file: TextIO, path: Path, key: str) -> Iterator[str]:
     """Yields one column. The first line names the columns."""
     lines = _lines(file, path)
     heading = next((line for line in lines if not line.isspace()), "")
+    if not heading:
+        return
     delimiter = _delimiter(heading, path)
-    if (names := _column_names(heading, delimiter)).count(key) != 1:
+    names = _column_names(heading, delimiter)
+    if len(columns := _matching(names, key)) != 1:
         found = ", ".join(name[:30] for name in names[:8])
         raise UserError(
             f'The first line of {path} must name one column "{key}", and it names: {found}. Set text_key to the column '
             "that holds the documents."
         )
     csv.field_size_limit(LONGEST_RECORD)
-    # TSV as programs write it has no quoting, so a quotation mark that opens no proper field is an error, not a guess.
-    rows, column = csv.reader(chain([heading], lines), delimiter=delimiter, strict=True), names.index(key)
+    # Strictly, so that a stray quotation mark is an error, and does not swallow the rows after it.
+    is_spaced = f"{delimiter} " in heading
+    rows, column = (
+        csv.reader(chain([heading], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced),
+        columns[0],
+    )
     try:
         next(rows)
         for row in rows:
@@ -79,7 +86,13 @@ def table_documents(file: TextIO, path: Path, key: str) -> Iterator[str]:
 def has_column(path: Path, key: str) -> bool:
     with open_text(path) as file:
         heading = file.readline(csv.field_size_limit())
-    return key in _column_names(heading, _delimiter(heading, path))
+    return bool(_matching(_column_names(heading, _delimiter(heading, path)), key))
+
+
+def _matching(names: list[str], key: str) -> list[int]:
+    """Returns the columns of that name or, if there is none, those that differ from it only in case."""
+    exact = [place for place, name in enumerate(names) if name == key]
+    return exact or [place for place, name in enumerate(names) if name.casefold() == key.casefold()]
 
 
 def _delimiter(heading: str, path: Path) -> str:
@@ -89,7 +102,12 @@ def _delimiter(heading: str, path: Path) -> str:
 
 
 def _column_names(heading: str, delimiter: str) -> list[str]:
-    return [name.strip() for name in next(csv.reader([heading[: csv.field_size_limit()]], delimiter=delimiter), [])]
+    return [
+        name.strip()
+        for name in next(
+            csv.reader([heading[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), []
+        )
+    ]
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
