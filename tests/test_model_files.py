@@ -171,3 +171,16 @@ def test_control_characters_from_files_reach_the_terminal_spelt_out(folders, tmp
     assert main(["prepare", f"data={tmp_path / 'data'}", f"out={tmp_path / 'ids'}"]) == 0
     out, err = capsys.readouterr()
     assert r"\x1b[2J\x9b" in err and r"\x1b]0;title\x07.png" in out and (out + err).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer_config.json", '{"eos_token": "a",}', r"tokenizer_config\.json is not valid JSON"),
+        ("generation_config.json", '{"eos_token_id": "2"}', "eos_token_id must be an id or a list of ids"),
+    ],
+)
+def test_a_file_that_was_edited_badly_is_named(tmp_path, name, content, message):
+    (layouts.make_base(tmp_path / "base", "smollm2") / name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        export(str(tmp_path / "base"), tmp_path / "out", len)

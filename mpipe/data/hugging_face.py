@@ -66,6 +66,9 @@ def saved(tokenizer: "PreTrainedTokenizerBase") -> Published:
 
 def _read_files(name: str, paths: dict[str, Path]) -> Published:
     """Reads from a view of the files, since `transformers` refuses the byte-order mark that editors may add."""
+    for filename in (*_SMALL_FILES, SETTINGS_FILE):
+        if filename.endswith(".json") and filename in paths:
+            Repository(str(paths[filename].parent)).json(filename)  # Its own message would not name a damaged one.
     with tempfile.TemporaryDirectory() as folder:
         for filename, path in paths.items():
             if filename in (*VOCABULARY_FILES, *_SMALL_FILES, SETTINGS_FILE, "chat_template.jinja") and path.is_file():

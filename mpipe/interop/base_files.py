@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from mpipe.errors import UserError, first_line
+from mpipe.errors import UserError, first_line, first_problem
 from mpipe.hub import CONFIG_FILE, Repository
 from mpipe.interop.configs import quietly, read_config
 
@@ -81,4 +81,5 @@ def read_base_files(name: str, say: Callable[[str], None]) -> BaseFiles:
         kept = {key: value for key, value in options.to_diff_dict().items() if not key.startswith("_")}
         return BaseFiles(config=config, generation_config=kept, licences=licences)
     except (ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"The generation config of {name} is not valid: {first_line(error)}.") from None
+        reason = first_problem(error) if isinstance(error, ValidationError) else first_line(error)
+        raise UserError(f"The generation config of {name} is not valid: {reason}.") from None
