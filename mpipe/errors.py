@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING
@@ -33,6 +34,11 @@ class PeerLostError(Exception):
 def escaped(text: str) -> str:
     """Spells out the control characters that a message may quote from a file, since a terminal would obey them."""
     return CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def warn(text: str) -> None:
+    """Tells the user something where no command is there to say it, as in `mpipe.load`."""
+    warnings.warn(escaped(text), stacklevel=2)
 
 
 def first_line(error: BaseException) -> str:

@@ -52,7 +52,7 @@ def export(
             f"{checkpoint} cannot be exported: {_obstacle(original)}. mpipe eval and mpipe generate take it as it is."
         )
     family = FAMILIES[config.model_type]
-    tokenizer = _other_tokenizer(other_tokenizer, checkpoint, original) or pretrained_tokenizer(checkpoint)
+    tokenizer = _other_tokenizer(other_tokenizer, checkpoint, original) or pretrained_tokenizer(checkpoint, say)
     weights = Folded(pretrained_weights(checkpoint, original, say), original)
     say(f"Exporting {checkpoint}: {count_parameters(architecture):,} parameters, as {family.class_name}.")
     try:

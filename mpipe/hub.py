@@ -2,14 +2,19 @@
 
 import json
 import logging
+import math
 import re
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mpipe.errors import UserError, first_line
 
 CONFIG_FILE = "config.json"
+_SECONDS_BEFORE_ASKING_AGAIN = 60
+_unanswered: dict[str, float] = {}
+"""When the hub last failed to answer for a model. Its client retries for half a minute, for each optional file."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,14 @@ class Repository:
             raise UserError(self._not_found() or f"{self.name} is neither a folder nor a Hugging Face model's name.")
         return self._download(filename)
 
+    def is_out_of_reach(self, filename: str) -> bool:
+        """Returns whether the file can neither be had nor is known not to exist."""
+        try:
+            replace(self, lenient=False).file(filename)
+        except UserError:
+            return True
+        return False
+
     def json(self, filename: str) -> dict[str, Any] | None:
         path = self.file(filename)
         if path is None:
@@ -52,6 +65,8 @@ class Repository:
         try:
             cached = try_to_load_from_cache(self.name, filename)
             if cached is None and self.downloads:
+                if time.monotonic() < _unanswered.get(self.name, -math.inf) + _SECONDS_BEFORE_ASKING_AGAIN:
+                    raise errors.LocalEntryNotFoundError(filename)
                 return Path(hf_hub_download(self.name, filename))
             # Anything but a path is the cache's mark for a file that the repository is known to lack.
             return Path(cached) if isinstance(cached, str) else None
@@ -59,7 +74,9 @@ class Repository:
             if self.lenient:
                 return None
             raise UserError(f"{self.name} is gated. Accept its licence on the hub, and run `hf auth login`.") from None
-        except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
+        except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) and _is_connection_failure(error.__cause__):
+                _unanswered[self.name] = time.monotonic()
             if self.lenient:
                 return None
             if not_found := self._not_found():
@@ -79,3 +96,8 @@ class Repository:
         beside = sorted(each.name for each in path.parent.glob("[!.]*") if each.is_dir())
         there = f" {path.parent} holds {', '.join(beside[:8])}{' and more' * (len(beside) > 8)}." * bool(beside)
         return f"The folder {self.name} does not exist. If it was moved or renamed, give its new name.{there}"
+
+
+def _is_connection_failure(cause: BaseException | None) -> bool:
+    """A mirror that lacks a file does answer, and so may have the next."""
+    return cause is not None and getattr(cause, "response", None) is None

@@ -36,6 +36,7 @@ _FOR_THE_DECODER = {short_name(key) for key in FIELDS if key[0] in ("model", "ta
 }
 
 _USUAL_RATE = 1e-3
+_ENDS = ("max_update", "max_epoch", "stop_min_lr")
 
 
 class Ingredients(NamedTuple):
@@ -168,12 +169,14 @@ class LayerJob:
 
 
 def _with_rate_and_end(recipe: Recipe, resume: StoredCheckpoint | None, say: Callable[[str], None]) -> Recipe:
-    """fairseq's defaults, a rate of 0.25 and no end, suit no script. A run that is resumed keeps its rate."""
+    """fairseq's defaults, a rate of 0.25 and no end, suit no script. A run that is resumed keeps its own."""
     values: dict[str, Any] = {}
     if "lr" not in recipe.stated and not recipe.settings.optimizer.relative_step:
         values["lr"] = resume.manifest.setting("optimization", "lr") if resume else [_USUAL_RATE]
         say(f"No lr was given, so it is {', '.join(map(str, values['lr']))}.")
-    if not recipe.stated & {"max_update", "max_epoch", "stop_min_lr"}:
+    if (lacks_end := recipe.stated.isdisjoint(_ENDS)) and resume:
+        values |= {key: resume.manifest.setting("optimization", key) for key in _ENDS}
+    elif lacks_end:
         values["max_epoch"] = 1
         say("Neither max_update nor max_epoch was given, so the run ends after one epoch. max_epoch=0 sets no end.")
     return recipe.with_overrides({find_key(key): value for key, value in values.items()})

@@ -1,6 +1,5 @@
 """What `finetune_from_model=` and `checkpoint=` can name."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from mpipe.checkpoint.manifest import read_manifest
 from mpipe.checkpoint.shelf import find_checkpoint
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.data.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
-from mpipe.errors import UserError
+from mpipe.errors import UserError, warn
 from mpipe.hub import Repository
 from mpipe.interop import huggingface
 from mpipe.interop.base_files import BaseFiles, read_base_files
@@ -34,7 +33,7 @@ def pretrained_architecture(name: str) -> Architecture:
     return huggingface.read_architecture(Repository(name))
 
 
-def pretrained_weights(name: str, architecture: Architecture, say: Say = warnings.warn) -> WeightSource:
+def pretrained_weights(name: str, architecture: Architecture, say: Say = warn) -> WeightSource:
     """Downloads them if need be. A checkpoint's adapters are merged in."""
     if checkpoint := find_checkpoint(name):
         stored = StoredCheckpoint.open(checkpoint)
@@ -44,14 +43,14 @@ def pretrained_weights(name: str, architecture: Architecture, say: Say = warning
     return CheckedFinite(huggingface.read_weights(Repository(name), architecture.plain, say), name)
 
 
-def pretrained_tokenizer(name: str) -> Tokenizer | None:
+def pretrained_tokenizer(name: str, say: Say = warn) -> Tokenizer | None:
     if checkpoint := find_checkpoint(name):
         stored = find_tokenizer(str(checkpoint))
-        return _with_published_roles(stored, checkpoint) if stored and stored.is_hugging_face else stored
+        return _with_published_roles(stored, checkpoint, say) if stored and stored.is_hugging_face else stored
     if fairseq := FairseqCheckpoint.find(name):
         folder = fairseq.parts[0].absolute().parent
         return find_tokenizer(str(folder)) if (folder / "dict.txt").is_file() else None
-    return find_tokenizer(name)
+    return find_tokenizer(name, say)
 
 
 def pretrained_files(name: str, say: Say) -> BaseFiles:
@@ -70,12 +69,12 @@ def trained_length(name: str) -> int:
     return fairseq.tokens_per_sample if fairseq else 0
 
 
-def _with_published_roles(stored: Tokenizer, checkpoint: Path) -> Tokenizer:
+def _with_published_roles(stored: Tokenizer, checkpoint: Path, say: Say) -> Tokenizer:
     """Format 1 kept only `tokenizer.json`. The rest is where the run took it from, if that is still there."""
     for origin in () if stored.companions else _origins(checkpoint, "tokenizer", "finetune_from_model"):
         with suppress(UserError):
-            published = load_tokenizer(origin)
-            if published.end_id is not None and published.encoder().vocabulary == stored.encoder().vocabulary:
+            published, known = load_tokenizer(origin, say), stored.encoder().vocabulary
+            if published.end_id in known.values() and known.items() <= published.encoder().vocabulary.items():
                 return replace(published, content=stored.content)
     return stored
 

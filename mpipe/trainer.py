@@ -7,11 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from mpipe.checkpoint.manifest import Manifest
-from mpipe.checkpoint.retention import is_far_worse
-from mpipe.config.recipe import Recipe, to_document
+from mpipe.config.recipe import Recipe
 from mpipe.data.collated import Batches
 from mpipe.data.order import Position
 from mpipe.data.samples import Batch
@@ -29,6 +27,7 @@ from mpipe.report.metrics import UpdateRecord
 from mpipe.run_folder import RunFolder
 from mpipe.runtime.engine import Engine, Gradients
 from mpipe.sampling import continuation, pieces_of_text
+from mpipe.saving import RunState, Saver
 from mpipe.seeds import derive_seed
 from mpipe.startup import settle_job, start_engine
 from mpipe.trainable import Trainable
@@ -36,7 +35,6 @@ from mpipe.worker import Worker
 
 _MOST_OVERFLOWS_AT_FLOOR = 100
 _SETTLED_UPDATES = 10
-_BROKEN_FROM_THE_START = "Nothing has been learnt yet, so lr is not the cause: check the starting model and the data."
 
 
 def train(worker: Worker, recipe: Recipe, settle: Callable[[Worker, Recipe], Trainable] = settle_job) -> int:
@@ -72,7 +70,8 @@ class Trainer:
         journal: Journal,
         planned: Planned,
     ) -> None:
-        self._worker, self._job, self._engine, self._folder = worker, job, engine, folder
+        self._worker, self._job, self._engine = worker, job, engine
+        self._saver = Saver(worker.world, job, engine, folder, journal)
         self._journal, self._correction, self._spans = journal, correction_for(planned, job), list[Span]()
         self._settings = settings = job.recipe.settings
         self._feed = job.training
@@ -83,11 +82,10 @@ class Trainer:
         self._scale: LossScale | None = None
         if any(worker.devices.precisions[rank] == "fp16" for rank in planned.plan.ranks):
             self._scale = (resumed and resumed.loss_scale) or LossScale(settings.common.fp16_init_scale)
-        self._saved_at, self._saved_when, self._is_time_to_save = self._update, time.monotonic(), False
+        self._saved_when, self._is_time_to_save = time.monotonic(), False
         self._valid_loss: float | None = None
         self._train_loss = resumed.train_loss if resumed else None
-        self._saved_position, self._empty_batches = self._position, Counter[int]()
-        self._has_surplus = False
+        self._empty_batches = Counter[int]()
         self._validated_at = self._update if resumed else None
         self._stopped_by = self._overflows_at_floor = 0
 
@@ -105,7 +103,7 @@ class Trainer:
                 failure.end_run(str(error))
             failure.end_run(self._how_it_stopped())
         self._save()
-        self._prune()
+        self._saver.prune()
         self._journal.write_report(self._spans)
         if self._stopped_by:
             self._journal.note(self._how_it_stopped())
@@ -185,7 +183,7 @@ class Trainer:
             self._skip(gradients, batch, seed)
             return False
 
-        self._prune(gradients.loss)
+        self._saver.prune(gradients.loss)
         self._train_loss = gradients.loss
         if settings.optimization.sentence_avg:
             each = batch.token_count / len(batch.indices)
@@ -269,13 +267,17 @@ class Trainer:
             direction = "backward" if is_backward else "forward"
             where = f" It starts in the {direction} pass of {unit}, on rank {rank} ({labels[rank]})."
         ranks = ", ".join(f"{rank} ({labels[rank]})" for rank in gradients.non_finite_ranks)
-        if not self._update and not self._scale:
-            remedy = _BROKEN_FROM_THE_START
+        if not self._update:
+            remedy = self._advice_before_learning()
         raise SharedError(
             f"Update {self._update + 1} has loss {gradients.loss:.4g}"
             f"{f' and gradients that are not finite on rank {ranks}' * bool(ranks)}{detail}.{where} "
             f"The checkpoints are untouched. {remedy}"
         )
+
+    def _advice_before_learning(self) -> str:
+        narrow = " It may exceed the range of fp16: use precision=bf16 or fp32." if self._scale else ""
+        return f"Nothing has been learnt yet, so lr is not the cause. Check the data and the starting model.{narrow}"
 
     def _validate(self) -> None:
         batch = self._feed.validation
@@ -299,8 +301,7 @@ class Trainer:
             return
         loss = sum(mean * (count / total) for mean, count in means)
         if not math.isfinite(loss):
-            remedy = "Lower lr, or set clip_norm or warmup_updates." if self._update else _BROKEN_FROM_THE_START
-            remedy += " It may exceed the range of fp16: try precision=bf16 or fp32." * bool(self._scale)
+            remedy = "Lower lr, or set clip_norm or warmup_updates." if self._update else self._advice_before_learning()
             raise SharedError(
                 f"The validation loss after update {self._update} is {loss}. The checkpoints are untouched. {remedy}"
             )
@@ -323,58 +324,15 @@ class Trainer:
         self._journal.sample(self._update, text)
 
     def _save(self, ends_epoch: bool = False) -> None:
-        options = self._settings.checkpoint
-        if options.no_save or not self._update:
-            return
-        if self._folder.reclaim_if_moved():
-            self._saved_at = 0
-            self._journal.note(
-                f"Warning: {self._folder.path} was renamed or removed during the run. "
-                "Checkpoints from now on go to a new folder of that name."
-            )
-        progress: dict[str, Any] = {"position": self._position, "loss_scale": self._scale}
-        progress |= {"ends_epoch": True} if ends_epoch else {}
-        if self._validated_at == self._update and self._valid_loss is not None:
-            progress["valid_loss"] = self._valid_loss
-        if self._saved_at != self._update:
-            self._write_checkpoint(progress)
-        elif self._saved_position != self._position:  # Batches were skipped since, so the weights are the same.
-            self._tidy(lambda: self._folder.shelf.amend(self._update, progress))
-        self._saved_position = self._position
-
-    def _write_checkpoint(self, progress: dict[str, Any]) -> None:
-        tokenizer = self._job.tokenizer
-        self._correction = None  # Whatever resumes from a checkpoint must go on as this run does.
-        self._journal.begin("saving")
-        self._journal.flush()
-        manifest = Manifest(
-            update=self._update,
-            periodic=_is_due(self._update, self._settings.checkpoint.save_interval_updates),
-            train_loss=self._train_loss,
-            architecture=self._job.architecture,
-            steps=self._engine.layer_state.steps if self._engine.layer_state else {},
-            recipe=to_document(self._job.resolved_settings),
-            data=self._job.data_identity,
-            tokenizer=tokenizer.filename if tokenizer else None,
-            **progress,
-            **self._job.provenance,
+        state = RunState(
+            self._update,
+            self._position,
+            self._scale,
+            _is_due(self._update, self._settings.checkpoint.save_interval_updates),
+            ends_epoch,
+            self._train_loss,
+            self._valid_loss if self._validated_at == self._update else None,
         )
-        path = self._folder.save(manifest, self._engine.parameters, tokenizer)
-        self._saved_at, self._saved_when, self._has_surplus = self._update, time.monotonic(), True
-        self._journal.note(f"Saved {path}.")
-
-    def _prune(self, next_loss: float | None = None) -> None:
-        """Not before the newest checkpoint's weights have given a finite loss, or the run is over."""
-        if not self._has_surplus:
-            return
-        shelf, self._has_surplus = self._folder.shelf, False
-        if next_loss is not None and self._train_loss is not None and is_far_worse(next_loss, self._train_loss):
-            self._tidy(lambda: shelf.amend(self._saved_at, {"train_loss": next_loss}))  # Its last step did harm.
-        self._tidy(lambda: shelf.prune(self._settings.checkpoint))
-
-    def _tidy(self, work: Callable[[], object]) -> None:
-        """Runs work on the stored checkpoints that training can go on without."""
-        try:
-            self._worker.world.once(work)
-        except SharedError as error:
-            self._journal.note_once(f"Warning: cannot tidy the checkpoints. {error}")
+        if self._saver.save(state):
+            self._saved_when = time.monotonic()
+            self._correction = None  # Whatever resumes from a checkpoint must go on as this run does.

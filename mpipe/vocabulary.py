@@ -23,12 +23,14 @@ def choose_tokenizer(
     """That of the run being resumed, or else the first of: the one typed, the model's, the recipe's, the data's."""
     task, source = recipe.settings.task, recipe.settings.checkpoint.finetune_from_model
     if resume and resume.manifest.setting("task", "tokenizer") == task.tokenizer:
-        return with_bpe(pretrained_tokenizer(str(resume.folder)), task.bpe)
+        return with_bpe(pretrained_tokenizer(str(resume.folder), say), task.bpe)
     is_typed = task.tokenizer and "tokenizer" in recipe.typed
-    own = pretrained_tokenizer(source) if source and not is_typed else None
+    own = pretrained_tokenizer(source, say) if source and not is_typed else None
     if own and task.tokenizer not in (None, source):
         say(f"The tokenizer of {source} is used. To use the recipe's, add tokenizer={task.tokenizer} to the command.")
-    tokenizer = own or (load_tokenizer(task.tokenizer) if task.tokenizer else dictionary_of(locate_data(task.data)))
+    tokenizer = own or (
+        load_tokenizer(task.tokenizer, say) if task.tokenizer else dictionary_of(locate_data(task.data))
+    )
     if source and pretrained and tokenizer:
         if not own:
             tokenizer = replacing_own(tokenizer, task.tokenizer or str(task.data), source, pretrained)

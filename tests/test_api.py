@@ -288,3 +288,10 @@ def test_with_no_rate_and_no_end_it_takes_one_epoch_at_a_usual_rate_and_says_so(
     assert [line["lr"] for line in Run(tmp_path, []).updates] == [1e-3] * 4
     said = capsys.readouterr().out
     assert "No lr was given" in said and "ends after one epoch" in said
+
+
+def test_layers_that_start_with_nan_are_not_said_to_have_diverged(tmp_path):
+    given = _experiment()
+    given["layers"][0][0].bias.data[0] = torch.nan
+    with pytest.raises(mpipe.UserError, match=r"lr is not the cause\. Check the data and the starting model"):
+        mpipe.fit(**given, max_update=1, save_dir=tmp_path)

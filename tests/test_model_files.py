@@ -138,9 +138,9 @@ def test_offline_a_file_that_is_known_not_to_exist_is_absent(tmp_path, monkeypat
     assert Repository("someone/model").file("generation_config.json") is None
     export("someone/model", tmp_path / "out", len)
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == 2
-    (snapshot / "tokenizer_config.json").unlink()  # Not known to be absent, so the end token is not known either.
-    with pytest.raises(UserError, match=r"Cannot get tokenizer_config\.json"):
-        pretrained_tokenizer("someone/model")
+    (snapshot / "tokenizer_config.json").unlink()  # That one is not known to be absent.
+    with pytest.warns(UserWarning, match=r"tokenizer_config\.json of someone/model is out of reach"):
+        assert pretrained_tokenizer("someone/model").end_id == 2
 
 
 def test_a_generation_config_that_transformers_would_not_save_again_is_exported(folders, tmp_path):
@@ -184,3 +184,22 @@ def test_a_file_that_was_edited_badly_is_named(tmp_path, name, content, message)
     (layouts.make_base(tmp_path / "base", "smollm2") / name).write_text(content)
     with pytest.raises(UserError, match=message):
         export(str(tmp_path / "base"), tmp_path / "out", len)
+
+
+def test_a_hub_that_does_not_answer_is_asked_for_one_file_only(tmp_path, monkeypatch):
+    import huggingface_hub
+    from huggingface_hub import constants, errors
+
+    def unanswered(name, filename):
+        asked.append(filename)
+        raise errors.LocalEntryNotFoundError(filename) from ConnectionError()
+
+    asked, cached = [], tmp_path / "models--someone--cached"
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unanswered)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    layouts.make_base(cached / "snapshots" / ("0" * 40), "smollm2")
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("0" * 40)
+    export("someone/cached", tmp_path / "out", len)
+    assert len(asked) == 1 and layouts.auto_tokenizer(tmp_path / "out").chat_template["default"] == layouts.TEMPLATE

@@ -64,12 +64,11 @@ class Shelf:
         sync(self.folder)
         return final
 
-    def amend(self, update: int, changes: dict[str, Any]) -> Path:
+    def amend(self, update: int, changes: dict[str, Any]) -> None:
         """Changes what a checkpoint says of the run. Its tensors stay as they are."""
         path = self._path(update)
         write_atomically(path / MANIFEST_FILE, read_manifest(path).model_copy(update=changes).to_json())
         self._known.pop(path, None)
-        return path
 
     def check_writable(self) -> None:
         """A folder that is not there yet will be made in the run's, which is known to be writable."""

@@ -3,6 +3,7 @@
 import codecs
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 TOKENIZER_FILE, SETTINGS_FILE, MODEL_FILE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 VOCABULARY_FILES = (TOKENIZER_FILE, MODEL_FILE, "vocab.json", "tekken.json")
+_TEMPLATE_FILE = "chat_template.jinja"
 _SMALL_FILES = ("merges.txt", "special_tokens_map.json", "added_tokens.json", CONFIG_FILE)
 
 
@@ -28,18 +30,22 @@ class Published(NamedTuple):
     """The other files that it saves, by name: the special tokens, the settings and the chat templates."""
 
 
-def read_repository(name: str) -> Published | None:
+def read_repository(name: str, say: Callable[[str], None]) -> Published | None:
     """Returns the tokenizer of a folder or a Hugging Face model, if it has one."""
     strict, lenient = Repository(name), Repository(name, lenient=True)
-    has_settings = strict.file(SETTINGS_FILE) is not None
-    vocabulary = next(filter(None, map(lenient.file, VOCABULARY_FILES)), None)
+    # The hub is asked only the first time, so that a machine without a network does not wait for it.
+    is_cached = Repository(name, downloads=False).file(SETTINGS_FILE) is not None
+    vocabulary = next(filter(None, map(lenient.file, VOCABULARY_FILES)), None) or strict.file(TOKENIZER_FILE)
     if vocabulary is None:  # `transformers` would make up an empty one.
         return None
+    if strict.is_out_of_reach(SETTINGS_FILE):
+        say(f"Warning: the {SETTINGS_FILE} of {name} is out of reach, and with it any chat template that it has.")
+    has_settings = lenient.file(SETTINGS_FILE) is not None
     if not strict.is_local:
-        if has_settings:
-            return _read(name, name, has_settings=True)
-        for filename in _SMALL_FILES:
+        for filename in (*_SMALL_FILES, _TEMPLATE_FILE):
             lenient.file(filename)
+        if has_settings:
+            return _read(name, name, has_settings=True, is_cached=is_cached)
     return _read_files(name, {path.name: path for path in vocabulary.parent.iterdir()})
 
 
@@ -71,21 +77,21 @@ def _read_files(name: str, paths: dict[str, Path]) -> Published:
             Repository(str(paths[filename].parent)).json(filename)  # Its own message would not name a damaged one.
     with tempfile.TemporaryDirectory() as folder:
         for filename, path in paths.items():
-            if filename in (*VOCABULARY_FILES, *_SMALL_FILES, SETTINGS_FILE, "chat_template.jinja") and path.is_file():
+            if filename in (*VOCABULARY_FILES, *_SMALL_FILES, SETTINGS_FILE, _TEMPLATE_FILE) and path.is_file():
                 Path(folder, filename).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
             else:
                 Path(folder, filename).symlink_to(path.absolute())
         return _read(name, folder, SETTINGS_FILE in paths)
 
 
-def _read(name: str, source: str, has_settings: bool) -> Published:
+def _read(name: str, source: str, has_settings: bool, is_cached: bool = True) -> Published:
     from transformers import AutoTokenizer, GPT2Tokenizer, TokenizersBackend
 
     try:
         if not has_settings and Path(source, TOKENIZER_FILE).is_file():
             tokenizer = TokenizersBackend.from_pretrained(source)
         elif has_settings or Path(source, CONFIG_FILE).is_file():
-            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, local_files_only=is_cached)
         else:
             tokenizer = GPT2Tokenizer.from_pretrained(source)  # A bare vocab.json with merges.txt is GPT-2's format.
         if not isinstance(tokenizer, TokenizersBackend):

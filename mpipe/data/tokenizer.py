@@ -1,6 +1,7 @@
 """SentencePiece models, Hugging Face tokenizers and fairseq dictionaries as files, and where they are found."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from mpipe.data import hugging_face
 from mpipe.data.dictionary import read_symbols
 from mpipe.data.encoders import Dictionary, Encoder, HuggingFace, SentencePiece
-from mpipe.errors import UserError, first_problem
+from mpipe.errors import UserError, first_problem, warn
 from mpipe.hub import CONFIG_FILE
 
 SENTENCEPIECE_FILE = "sentencepiece.model"
@@ -85,10 +86,11 @@ class Tokenizer:
         if not self.is_hugging_face:
             return self
         vocabulary = self.encoder().vocabulary
-        return replace(self, end_id=next((vocabulary[n] for n in _FORMAT_1_END_TOKENS if n in vocabulary), None))
+        end_id = next((vocabulary[name] for name in _FORMAT_1_END_TOKENS if name in vocabulary), None)
+        return replace(self, end_id=end_id, splits_special_tokens=False)
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str, say: Callable[[str], None] = warn) -> Tokenizer:
     """The `tokenizer=` setting: a file, a folder or a Hugging Face name."""
     path = Path(name).expanduser()
     if path.is_file():
@@ -99,14 +101,14 @@ def load_tokenizer(name: str) -> Tokenizer:
         return stored or _checked(Tokenizer(filename, *hugging_face.read_file(path)), name)
     if path.suffix in _BY_SUFFIX:
         raise UserError(f"The tokenizer {name} does not exist.")
-    tokenizer = find_tokenizer(name)
+    tokenizer = find_tokenizer(name, say)
     if tokenizer is None:
         files = ", ".join((*hugging_face.VOCABULARY_FILES, SENTENCEPIECE_FILE))
         raise UserError(f"{name} holds no tokenizer: no {files} or {DICTIONARY_FILE}.")
     return tokenizer
 
 
-def find_tokenizer(name: str) -> Tokenizer | None:
+def find_tokenizer(name: str, say: Callable[[str], None] = warn) -> Tokenizer | None:
     """The tokenizer in a folder or a Hugging Face repository, if it has one."""
     folder = Path(name).expanduser()
     # A dictionary comes first: beside it, any other tokenizer is only its BPE and has other ids.
@@ -115,7 +117,7 @@ def find_tokenizer(name: str) -> Tokenizer | None:
             return _checked(Tokenizer(filename, path.read_bytes()), str(path))
     if stored := _stored(folder):
         return stored
-    published = hugging_face.read_repository(name)
+    published = hugging_face.read_repository(name, say)
     return published and _checked(Tokenizer(HUGGING_FACE_FILE, *published), name)
 
 

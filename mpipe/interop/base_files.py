@@ -63,14 +63,10 @@ def read_base_files(name: str, say: Callable[[str], None]) -> BaseFiles:
 
     repository = Repository(name)
     config = read_config(repository).to_diff_dict()
-    try:
-        document = repository.json(GENERATION_FILE)
-    except UserError:
-        if Repository(name, lenient=True).file(GENERATION_FILE):
-            raise
+    if repository.is_out_of_reach(GENERATION_FILE):
         say(f"Warning: the {GENERATION_FILE} of {name} is out of reach, if it has one, so its {CONFIG_FILE} stands in.")
-        document = None
-    paths = filter(None, map(Repository(name, lenient=True).file, _LICENCE_FILES))
+    lenient = Repository(name, lenient=True)
+    document, paths = lenient.json(GENERATION_FILE), filter(None, map(lenient.file, _LICENCE_FILES))
     licences = {path.name: path.read_text(encoding="utf-8", errors="replace") for path in paths}
     try:
         with quietly():
