@@ -66,7 +66,7 @@ def test_training_starts_from_the_loss_that_transformers_has_on_the_last_documen
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_tuned_model_stops_by_itself_here_and_in_transformers(runs, folder, name):
-    tokenizer, model = auto_tokenizer(folder / f"{name}-out"), load_reference(folder / f"{name}-out")
+    tokenizer, model = auto_tokenizer(folder / f"{name}-original"), load_reference(folder / f"{name}-out")
     # These vocabularies merge across words, so the prompt is the first ids of the text that was learnt.
     learnt = [*tokenizer(PROMPT + REPLY).input_ids, tokenizer.eos_token_id]
     start = torch.tensor([learnt[:3]])

@@ -57,6 +57,8 @@ def read_config(repository: Repository) -> "PreTrainedConfig":
     if model_type not in FAMILIES:
         raise UserError(f"{repository.name} has model_type {model_type}. mpipe loads {', '.join(FAMILIES)}.")
     try:
+        if missing := [key for key in FAMILIES[model_type].sizes if key not in document]:
+            raise ValueError(f"it lacks {missing[0]}")
         options_of(config := parse(document)).architecture()
         return config
     except ValueError as error:

@@ -46,6 +46,8 @@ class Config(BaseModel):
     prefix: ClassVar[str]
     """Of every key but the head's. Files that were saved without a head lack it."""
     naming: ClassVar[Naming]
+    sizes: ClassVar[tuple[str, ...]] = ()
+    """Every real config of the type has these keys. Without them, `transformers` would assume some other model."""
 
     vocab_size: Count
     tie_word_embeddings: bool

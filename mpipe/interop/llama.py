@@ -21,6 +21,7 @@ _MODULES = {
 
 class _SharedConfig(Config):
     prefix, naming = "model.", Naming(_MODULES)
+    sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
     hidden_size: Count
     intermediate_size: Count

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -313,7 +314,7 @@ def meddling(rank, stop, after_update, action, *paths):
     """After that update, someone deletes, overwrites or renames what the run is using."""
     actions = {
         "delete": lambda path: shutil.rmtree(path) if Path(path).is_dir() else os.remove(path),
-        "overwrite": lambda path: Path(path).write_bytes(Path(path).read_bytes()[::-1]),
+        "overwrite": lambda path: np.fromfile(path, "<u2")[::-1].tofile(path),
         "rename": os.rename,
     }
 
