@@ -99,6 +99,14 @@ def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path):
     assert prepare_cached(Text(path), 300, said.append) != first
 
 
+@pytest.mark.parametrize("name", ["train.bin", "prepared.json", "../sentencepiece-300/sentencepiece.model", None])
+def test_cached_files_that_have_gone_or_been_overwritten_are_made_again(tmp_path, name):
+    corpus = prepare(tmp_path, PROSE, 300)
+    ids, path = all_ids(corpus), corpus.train.files[0].ids.path
+    (path.parent / name).unlink() if name else path.write_bytes(bytes(path.stat().st_size))
+    assert all_ids(prepare(tmp_path, PROSE, 300)) == ids
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -14,7 +14,7 @@ import numpy as np
 
 from mpipe.config.settings import BreakMode
 from mpipe.data.arrays import CHUNK, FileArray
-from mpipe.data.cache import cache_entry
+from mpipe.data.cache import cache_entry, is_cached
 from mpipe.data.streams import Stream
 from mpipe.files import building_folder
 
@@ -57,7 +57,7 @@ class ItemBlocks:
     def __init__(self, stream: Stream, cutting: Cutting) -> None:
         files = [(len(file.ids), file.checksum, file.index and file.index_checksum) for file in stream.files]
         folder = cache_entry("blocks", files, cutting)
-        if not folder.exists():
+        if not is_cached(folder, "spans", "census.json", "by-length"):
             with building_folder(folder) as building:
                 _write_lists(stream, cutting, building)
         census = json.loads((folder / "census.json").read_text())

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mpipe.data import format_1
-from mpipe.data.cache import cache_entry
+from mpipe.data.cache import cache_entry, is_cached
 from mpipe.data.child import Progress, run_in_child
 from mpipe.data.description import DESCRIPTION_FILE, FILES, FORMAT_VERSION, Description, read_description
 from mpipe.data.encode_text import encode_subset
@@ -33,14 +33,15 @@ def prepare_cached(text: Text, tokenizer: Tokenizer | int, say: Say, holds_out: 
     _mention_skipped(text, say)
     if isinstance(tokenizer, int):
         home = root / f"sentencepiece-{tokenizer}"
-        if not home.exists():
+        if not is_cached(home, SENTENCEPIECE_FILE):
             with building_folder(home) as building:
                 _train(text, tokenizer, say).save(building)
         tokenizer = Tokenizer(SENTENCEPIECE_FILE, (home / SENTENCEPIECE_FILE).read_bytes())
     if isinstance(text, format_1.Format1Text):
         tokenizer = tokenizer.as_in_format_1()
     folder = root / f"{'tokens' if holds_out else 'whole'}-{tokenizer.digest[:20]}"
-    if not folder.exists():
+    names = {FILES[subset] for subset in (*text.files, "valid")} | tokenizer.files.keys()
+    if not is_cached(folder, *names, DESCRIPTION_FILE):
         write_prepared(text, tokenizer, folder, None, say, holds_out)
     return folder
 
