@@ -1,7 +1,7 @@
 """Writes a run's checkpoints, keeps what they say of it true, and removes those that are surplus."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpipe.checkpoint.manifest import Manifest
 from mpipe.checkpoint.retention import is_far_worse
@@ -53,7 +53,12 @@ class Saver:
             return True
         if self._newest.position != state.position:  # Batches were skipped since, and may have ended an epoch.
             valid_loss = self._newest.valid_loss if state.valid_loss is None else state.valid_loss
-            self._amend(state._replace(ends_epoch=state.ends_epoch or self._newest.ends_epoch, valid_loss=valid_loss))
+            changes: dict[str, Any] = {
+                "position": state.position,
+                "loss_scale": state.loss_scale,
+                "valid_loss": valid_loss,
+            }
+            self._amend(self._newest._replace(**changes, ends_epoch=state.ends_epoch or self._newest.ends_epoch))
         return False
 
     def prune(self, next_loss: float | None = None) -> None:
@@ -64,6 +69,11 @@ class Saver:
         if next_loss is not None and last_loss is not None and is_far_worse(next_loss, last_loss):
             self._amend(self._newest._replace(train_loss=next_loss))  # Its last step did harm.
         self._tidy(lambda: self._folder.shelf.prune(self._job.recipe.settings.checkpoint))
+
+    def finish(self) -> None:
+        self.prune()
+        if self._newest and (good := self._world.once(self._folder.shelf.before_divergence)):
+            self._journal.note(f"Warning: the training loss has ended far higher than it was at {good}, which is kept.")
 
     def _write(self, state: RunState) -> None:
         job, tokenizer = self._job, self._job.tokenizer

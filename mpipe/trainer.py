@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import NoReturn
 
 from mpipe.config.recipe import Recipe
@@ -84,7 +85,7 @@ class Trainer:
             self._scale = (resumed and resumed.loss_scale) or LossScale(settings.common.fp16_init_scale)
         self._saved_when, self._is_time_to_save = time.monotonic(), False
         self._valid_loss: float | None = None
-        self._train_loss = resumed.train_loss if resumed else None
+        self._recent_losses: deque[float] = deque(maxlen=_SETTLED_UPDATES)
         self._empty_batches = Counter[int]()
         self._validated_at = self._update if resumed else None
         self._stopped_by = self._overflows_at_floor = 0
@@ -103,7 +104,7 @@ class Trainer:
                 failure.end_run(str(error))
             failure.end_run(self._how_it_stopped())
         self._save()
-        self._saver.prune()
+        self._saver.finish()
         self._journal.write_report(self._spans)
         if self._stopped_by:
             self._journal.note(self._how_it_stopped())
@@ -184,7 +185,7 @@ class Trainer:
             return False
 
         self._saver.prune(gradients.loss)
-        self._train_loss = gradients.loss
+        self._recent_losses.append(gradients.loss)
         if settings.optimization.sentence_avg:
             each = batch.token_count / len(batch.indices)
             gradients = replace(gradients, norm=gradients.norm * each, factor=gradients.factor * each)
@@ -330,7 +331,7 @@ class Trainer:
             self._scale,
             _is_due(self._update, self._settings.checkpoint.save_interval_updates),
             ends_epoch,
-            self._train_loss,
+            fmean(self._recent_losses) if self._recent_losses else None,
             self._valid_loss if self._validated_at == self._update else None,
         )
         if self._saver.save(state):

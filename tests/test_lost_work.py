@@ -108,12 +108,7 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint(runs, update):
     run = runs[f"wrecked_at_{update}"]
     assert min(run.losses[update:]) > 2 * run.losses[0]
     assert 2 in checkpoints(run.folder) and checkpoints(runs["healthy"].folder) == [8]
-
-
-def test_without_validation_the_best_checkpoint_is_the_last_good_one(runs, tmp_path):
-    folder = shutil.copytree(runs["wrecked_at_3"].folder, tmp_path / "run")
-    shutil.rmtree(folder / "checkpoints" / "update-00000008")  # The only one that was validated.
-    assert find_checkpoint(str(folder / "best")).name == "update-00000002"
+    assert find_checkpoint(str(run.folder / "best")).name == "update-00000002"
 
 
 def test_a_read_only_folder_of_checkpoints_is_found_before_training(runs):

@@ -68,7 +68,7 @@ class Manifest(BaseModel):
     ends_epoch: bool = False
     valid_loss: float | None = None
     train_loss: float | None = None
-    """Of the last update, or of the next one if that showed the weights to be far worse."""
+    """The mean of the last few updates, or the next one's if that showed the weights to be far worse."""
     architecture: Architecture | Stack
     steps: dict[str, NonNegativeInt] = {}
     """For a user's layers: the updates in which each parameter has had a gradient."""

@@ -17,7 +17,7 @@ class Saved(NamedTuple):
 
 
 def is_far_worse(loss: float, other: float) -> bool:
-    """Returns whether it is higher than one batch's loss usually is than another's."""
+    """Returns whether it is higher by more than batches usually differ."""
     return loss > other + _FAR_WORSE * abs(other)
 
 

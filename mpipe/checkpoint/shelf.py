@@ -88,10 +88,18 @@ class Shelf:
                 shutil.rmtree(path.rename(_unfinished(path)))
 
     def best(self) -> Path | None:
-        """Returns the one with the lowest validation loss or, if none was validated, the last good one."""
-        saved = self._describe()
-        best = next(iter(by_merit(list(saved.values()))), None) or last_good(list(saved.values()))
-        return next((path for path, each in saved.items() if each == best), None)
+        """Returns the one with the lowest validation loss, or the last good one if all validation came after it."""
+        paths = {each: path for path, each in self._describe().items()}
+        best, good = next(iter(by_merit(list(paths))), None), last_good(list(paths))
+        if good and good.valid_loss is None and (best is None or best.update > good.update):
+            return paths[good]
+        return paths[best] if best else None
+
+    def before_divergence(self) -> Path | None:
+        """Returns the last good one, if that is not the newest."""
+        paths = {each: path for path, each in self._describe().items()}
+        good = last_good(list(paths))
+        return paths[good] if good and good.update < max(each.update for each in paths) else None
 
     def set_aside(self, checkpoint: Path) -> Path:
         """Out of the run's way, but kept for its owner to judge."""
