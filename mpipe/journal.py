@@ -25,8 +25,9 @@ class Journal:
         self._is_text, self._pace = not planned.costs.stack, PaceWatch(worker.devices.labels)
         self._metrics = Metrics(folder, resumed_at) if worker.world.rank == 0 else None
         self._display, self._said, self._has_mentioned_shares = Display(), set[str](), False
+        self._first_shares = planned.plan.samples_by_rank(planned.costs.workload.samples)
         self._seconds_unchanged: float | None = None
-        """Since samples last moved between replicas, if they ever have."""
+        """Since samples last moved between replicas, unless they are where they began."""
         # Only a rank that has work can see an update's progress, and the plan may leave rank 0 out.
         if worker.world.rank == planned.plan.ranks[0]:
             about = (worker.devices.labels, worker.devices.budgets, planned.forecast.seconds_per_update, self._is_text)
@@ -53,7 +54,7 @@ class Journal:
         if self._metrics:
             with suppress(OSError):  # Ending here would lose all that the run has learnt.
                 write_atomically(self._folder / PLAN_FILE, to_yaml(self._planned.document))
-        self._seconds_unchanged = 0.0
+        self._seconds_unchanged = None if now == self._first_shares else 0.0
 
     def _mention_new_shares(self, seconds: float) -> None:
         """Samples move back and forth on a busy machine. `plan.yaml` follows them, and the output says it once."""
