@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from mpipe import export as exporting
 from mpipe.checkpoint.shelf import Shelf
 from mpipe.cli import main
+from mpipe.data.text import Text
 from mpipe.data.tokenizer import Tokenizer, find_tokenizer
 from mpipe.errors import UserError
 from mpipe.export import export
@@ -31,7 +32,7 @@ from tests.test_config import recipe
 
 IDS = random_ids(2, 16, vocab=80)
 OLD_RUN = Path(__file__).parent / "fixtures" / "format-1" / "run"
-PROSE = (FOLDER.parents[2] / "mpipe" / "model" / "loss.py").read_text()
+PROSE = "".join(Text(None).passages())[:4000]
 TEXT = f"\n  the miller .  and  \t ünknown 🙂\n\n ﬁne \n{PROSE}at the end "
 SMALLEST = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 
