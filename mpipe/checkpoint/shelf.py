@@ -1,20 +1,23 @@
 """The `checkpoints/` folder of a run. A checkpoint has its final name only while it is whole."""
 
+import os
 import re
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from mpipe.checkpoint.manifest import MANIFEST_FILE, Manifest, StoredTensor, read_manifest
-from mpipe.checkpoint.retention import Saved, by_merit, kept_updates
+from mpipe.checkpoint.retention import Saved, by_merit, kept_updates, last_good
 from mpipe.checkpoint.slices import Written
 from mpipe.config.settings import Checkpoint
 from mpipe.data.tokenizer import Tokenizer
 from mpipe.errors import UserError
-from mpipe.files import sync
+from mpipe.files import sync, write_atomically
 from mpipe.model.layout import model_tensors
 
 
@@ -46,10 +49,13 @@ class Shelf:
         }
         for name, part, entry in written:
             tensors[name].slices.setdefault(part, []).append(entry)
+        checksums = {name: zlib.crc32(content) for name, content in (tokenizer.files if tokenizer else {}).items()}
         if tokenizer:
             tokenizer.save(building)
-            sync(building / tokenizer.filename)
-        found = {"tensors": tensors, "tokenizer_crc32": tokenizer and zlib.crc32(tokenizer.content)}
+        for name in checksums:
+            sync(building / name)
+        main = checksums.pop(tokenizer.filename) if tokenizer else None
+        found = {"tensors": tensors, "tokenizer_crc32": main, "other_files": checksums}
         text = manifest.model_copy(update=found).to_json()
         (building / MANIFEST_FILE).write_text(text, encoding="utf-8")
         sync(building / MANIFEST_FILE)
@@ -57,6 +63,22 @@ class Shelf:
         building.rename(final)
         sync(self.folder)
         return final
+
+    def amend(self, update: int, changes: dict[str, Any]) -> None:
+        """Changes what a checkpoint says of the run. Its tensors stay as they are."""
+        path = self._path(update)
+        write_atomically(path / MANIFEST_FILE, read_manifest(path).model_copy(update=changes).to_json())
+        self._known.pop(path, None)
+
+    def check_writable(self) -> None:
+        """A folder that is not there yet will be made in the run's, which is known to be writable."""
+        try:
+            if os.path.lexists(self.folder):
+                Path(tempfile.mkdtemp(prefix=".update-", suffix=".tmp", dir=self.folder)).rmdir()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.folder}: {error.strerror}. Make it writable, or choose another save_dir."
+            ) from None
 
     def prune(self, options: Checkpoint) -> None:
         saved = self._describe()
@@ -66,9 +88,18 @@ class Shelf:
                 shutil.rmtree(path.rename(_unfinished(path)))
 
     def best(self) -> Path | None:
-        saved = self._describe()
-        best = by_merit(list(saved.values()))[:1]
-        return next((path for path, each in saved.items() if each in best), None)
+        """Returns the one with the lowest validation loss, or the last good one if all validation came after it."""
+        paths = {each: path for path, each in self._describe().items()}
+        best, good = next(iter(by_merit(list(paths))), None), last_good(list(paths))
+        if good and good.valid_loss is None and (best is None or best.update > good.update):
+            return paths[good]
+        return paths[best] if best else None
+
+    def before_divergence(self) -> Path | None:
+        """Returns the last good one, if that is not the newest."""
+        paths = {each: path for path, each in self._describe().items()}
+        good = last_good(list(paths))
+        return paths[good] if good and good.update < max(each.update for each in paths) else None
 
     def set_aside(self, checkpoint: Path) -> Path:
         """Out of the run's way, but kept for its owner to judge."""
@@ -104,4 +135,7 @@ def find_checkpoint(name: str) -> Path | None:
         if best := shelf.best():
             return best
         raise UserError(f"No checkpoint of {path.parent} was validated, so none is the best. Name the run folder.")
-    return path if (path / MANIFEST_FILE).is_file() else Shelf(path).newest()
+    found = path if (path / MANIFEST_FILE).is_file() else Shelf(path).newest()
+    if not found and (path / "recipe.yaml").is_file() and (path / "plan.yaml").is_file():
+        raise UserError(f"{path} is a run folder, but has no checkpoint: none was saved, or they have been moved.")
+    return found

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mpipe.config.settings import Settings
-from mpipe.data.block_samples import BlockSamples, WithContext
+from mpipe.data.block_samples import BlockSamples, FromStartToken, WithContext
 from mpipe.data.blocks import Cutting, EvenBlocks, ItemBlocks
 from mpipe.data.dictionary import BOS
 from mpipe.data.order import BatchShuffle, Position, Shuffle
@@ -126,7 +126,7 @@ def _cut(stream: Stream, corpus: Corpus, settings: Settings, size: int, limit: i
         if not corpus.is_fairseq:
             return _Cut(Samples(stream, size), None, limit)
         return _Cut(BlockSamples(stream, EvenBlocks(stream, size), True, first_target), None, limit)
-    end_id = None if stream.is_indexed or not corpus.tokenizer else corpus.tokenizer.encoder().end_id
+    end_id = None if stream.is_indexed else corpus.end_id
     if end_id is None and not stream.is_indexed:
         raise UserError(
             f"sample_break_mode={mode} needs to know where the items of {stream} end. "
@@ -138,4 +138,5 @@ def _cut(stream: Stream, corpus: Corpus, settings: Settings, size: int, limit: i
             f"Under sample_break_mode={mode}, {stream} has no sample of {limit:,} tokens or fewer. "
             "Raise tokens_per_sample and max_tokens, or use sample_break_mode=none."
         )
-    return _Cut(BlockSamples(stream, blocks, corpus.is_fairseq, first_target), blocks, limit)
+    samples = BlockSamples(stream, blocks, corpus.is_fairseq, first_target)
+    return _Cut(samples if corpus.start_id is None else FromStartToken(samples, corpus.start_id), blocks, limit)
