@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from mpipe.config.recipe import Recipe
-from mpipe.errors import PeerLostError, SharedError, UserError
+from mpipe.errors import PeerLostError, SharedError, UserError, describe_os_error
 from mpipe.hardware.devices import local_devices, process_settings_restored, take_cores
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.report.display import say
@@ -77,9 +77,13 @@ def _work(
             watchdog.await_verdict()
         watchdog.close()
         return _leave(PEER_LOST_STATUS)
-    except UserError as error:  # This rank's alone, as from a user's layer or data.
-        report(error)
-        watchdog.close(str(error))
+    except (UserError, OSError) as error:  # This rank's alone, as from a user's layer or data.
+        failure = error if isinstance(error, UserError) else UserError(describe_os_error(error))
+        if seat.size == 1 and failure is not error:  # The command reports it, and a script may want to catch it.
+            watchdog.close()
+            raise
+        report(failure)
+        watchdog.close(str(failure))
         return _leave(2)
     except Interrupted as interruption:
         if watchdog.sees_a_death():  # Then the signal is only the launcher's answer to it.

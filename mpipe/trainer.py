@@ -16,7 +16,7 @@ from mpipe.data.order import Position
 from mpipe.data.samples import Batch
 from mpipe.doctor import check_up
 from mpipe.errors import SharedError
-from mpipe.failures import SavableError, attempt_on_all_ranks
+from mpipe.failures import SavableError, attempt_on_all_ranks, raise_on_all_ranks
 from mpipe.hardware.host import peak_resident_bytes
 from mpipe.job import Job
 from mpipe.journal import Journal
@@ -75,7 +75,7 @@ class Trainer:
         self._saver = Saver(worker.world, job, engine, folder, journal)
         self._journal, self._correction, self._spans = journal, correction_for(planned, job), list[Span]()
         self._settings = settings = job.recipe.settings
-        self._feed = job.training
+        self._feed, self._failures = job.training, engine.collect_failures()
 
         resumed = job.resume.manifest if job.resume else None
         self._update, self._position = (resumed.update, resumed.position) if resumed else (0, Position())
@@ -102,6 +102,8 @@ class Trainer:
                 self._save()
             except SharedError as error:
                 failure.end_run(str(error))
+            if self._failures:
+                self._worker.world.pulse.begin(self._failures[0][1])  # The report of the error says where it was.
             failure.end_run(self._how_it_stopped())
         self._save()
         self._saver.finish()
@@ -239,9 +241,11 @@ class Trainer:
     def _agree_on_stopping(self, *figures: float) -> list[list[float]]:
         """A signal may reach one rank alone, and clocks differ. The figures travel along, and come back by rank."""
         is_time = 0 < 60 * self._settings.checkpoint.save_interval_minutes <= time.monotonic() - self._saved_when
-        signals, times, *gathered = self._worker.world.gather_numbers(
-            [self._worker.stop.signal_number, is_time, *figures]
+        signals, times, failed, *gathered = self._worker.world.gather_numbers(
+            [self._worker.stop.signal_number, is_time, bool(self._failures), *figures]
         )
+        if any(failed):
+            raise_on_all_ranks(self._worker.world, self._failures[0][0] if self._failures else None)
         self._stopped_by, self._is_time_to_save = int(max(signals)), any(times)
         return gathered
 

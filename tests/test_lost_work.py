@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -10,9 +11,10 @@ from mpipe.checkpoint.shelf import find_checkpoint
 from mpipe.data import samples
 from mpipe.data.samples import Batch, Samples
 from tests.support import fairseq_files, nccl_rules, oracle
+from tests.support.commands import run
 from tests.support.data import write_items
 from tests.support.plans import rank, units, write_plan
-from tests.support.workers import Case, run_cases
+from tests.support.workers import ROOT, Case, run_cases
 
 U = units(oracle.LAYERS)
 PAD, EOS = 1, 2
@@ -137,3 +139,37 @@ def test_a_large_validation_set_is_read_in_parts_that_make_it_up(monkeypatch):
     parts = [part.in_memory() for part in batch.readable_parts()]
     assert [row for part in parts for row in part.targets().tolist()] == batch.targets().tolist()
     assert [part.token_count for part in parts] == [12, 12, 7]
+
+
+FAILING_SCRIPT = """
+import sys, torch, mpipe
+
+class Flaky(torch.nn.BatchNorm1d):
+    def forward(self, x):
+        output = super().forward(x)
+        if self.num_batches_tracked == 60:
+            {"bug": lambda: 1 / 0, "file": lambda: open("clip.wav"), "memory": lambda: torch.ones(2**26)}[sys.argv[1]]()
+        return output
+
+data = torch.utils.data.TensorDataset(*torch.arange(512.0).sin().view(2, 64, 4))
+layers = [lambda: torch.nn.Linear(4, 4), lambda: Flaky(4), lambda: torch.nn.Linear(4, 4)]
+settings = dict(batch_size=4, update_freq=2, max_update=32, lr=0.01, save_interval=0, stages=2, save_dir="run")
+mpipe.fit(layers, torch.nn.MSELoss(), data, devices="cpu@16MiB,cpu@16MiB", **settings)
+"""
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        ("bug", "ZeroDivisionError"),
+        ("file", "clip.wav: No such file"),
+        ("memory", "ran out of memory in update 30/32, the forward pass of layer.1"),
+    ],
+)
+def test_an_error_in_a_layer_is_named_and_the_last_whole_update_is_saved(tmp_path, cause, message):
+    (tmp_path / "train.py").write_text(FAILING_SCRIPT)
+    failed = run(["env", f"PYTHONPATH={ROOT}", sys.executable, "train.py", cause], tmp_path)
+    assert failed.returncode and message in failed.stderr, failed.stderr
+    assert checkpoints(tmp_path / "run") == [29]
+    stored = oracle.stored_tensors(tmp_path / "run")
+    assert stored["layer.1.num_batches_tracked"] == 58  # The batch before the error, in the same update, is undone.

@@ -16,8 +16,8 @@ from mpipe.checkpoint.manifest import DamagedError, Manifest, Slice, read_manife
 from mpipe.errors import UserError
 from mpipe.files import sync
 from mpipe.hardware.meter import on_host
-from mpipe.model.functions import is_finite
 from mpipe.model.layout import TensorSpec, model_tensors
+from mpipe.ops.gradients import is_finite
 from mpipe.optim.footprint import state_shapes
 from mpipe.planner.ownership import Piece
 

@@ -162,6 +162,13 @@ class Engine:
         found = self._world.gather(own)
         return next(((*each, rank) for each in passes for rank, theirs in enumerate(found) if each in theirs), None)
 
+    def collect_failures(self) -> list[tuple[Exception, str]]:
+        """Returns the list to which a pass adds its error from now on. All ranks then stop with their state whole."""
+        failures: list[tuple[Exception, str]] = []
+        if self._executor:
+            self._executor.failures = failures
+        return failures
+
     def share_samples(self, plan: Plan) -> None:
         """Of a plan that differs in nothing else."""
         self._shares = plan

@@ -1,5 +1,6 @@
 """Runs this rank's part of a schedule. One loop serves CPU and CUDA, gloo and NCCL."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
@@ -68,6 +69,8 @@ class Executor:
         self._arriving: dict[_Key, list[Arrival]] = {}
         self._on_unit: Callable[[], None] = lambda: None
         self._abandoned, self._doing = False, ""
+        self.failures: list[tuple[Exception, str]] | None = None
+        """If set, an error in a pass goes here, with what the rank was doing, and the run stops as for a signal."""
         self._origin: Any = None
         self._marks: list[tuple[int, int, Op, Any, Any]] = []
 
@@ -145,7 +148,7 @@ class Executor:
         if not self._abandoned:
             members = list(map(Member, count(index * self._replica.group_size), group, parcels))
             start = self._device.mark_time()
-            with suppress(_Abandon):
+            with self._abandoning_on_error(), suppress(_Abandon):
                 if op is Op.FORWARD:
                     self._runners[stage].forward_group(members, training)
                 elif op is Op.WEIGHTS:
@@ -159,6 +162,18 @@ class Executor:
             self._results.clear()
             for runner in self._runners.values():
                 runner.forget()
+
+    @contextmanager
+    def _abandoning_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # Tensor-parallel ranks would wait for this one inside the unit, and a card that has failed cannot be read.
+            if self.failures is None or len(self._partners) > 1 or isinstance(error, torch.AcceleratorError):
+                raise
+            traceback.clear_frames(error.__traceback__)  # They hold the pass's tensors.
+            self.failures.append((error, str(self._transport.pulse)))
+            self._abandoned = True
 
     @contextmanager
     def _around_unit(self, unit: Unit) -> Iterator[None]:
