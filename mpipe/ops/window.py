@@ -31,7 +31,7 @@ def banded_attention(
     attention = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
     if torch.jit.is_tracing() or torch.compiler.is_compiling():  # They cannot follow the blocks' own graphs.
         mask = _band(query.shape[1], key.shape[1], reach, query.dtype, query.device)
-        return attention(*(x.transpose(1, 2) for x in (query, key, value)), mask).transpose(1, 2)
+        return attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask).transpose(1, 2)
     return _Banded.apply(query, key, value, reach, attention, learns)
 
 
