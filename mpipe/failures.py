@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from mpipe.errors import PeerLostError, SharedError, UserError, describe_os_error
+from mpipe.errors import PeerLostError, SharedError, UserError
 from mpipe.runtime.world import World
 
 T = TypeVar("T")
@@ -30,9 +30,7 @@ class SavableError(Exception):
 def raise_on_all_ranks(world: World, own: Exception | None) -> None:
     """Every rank calls this, with its error if it had one."""
     if any(world.gather_numbers([own is not None])[0]):
-        message = (
-            describe_os_error(own) if isinstance(own, OSError) else str(own) if isinstance(own, UserError) else None
-        )
+        message = str(own) if isinstance(own, UserError) else None
         raise SavableError(next(filter(None, world.gather(message)), None), own)
 
 

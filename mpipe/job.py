@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mpipe.checkpoint.manifest import FORMAT_VERSION
-from mpipe.checkpoint.shelf import Shelf
+from mpipe.checkpoint.shelf import Shelf, find_checkpoint
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Settings
@@ -220,7 +220,7 @@ class Job:
         """Reads what came with the model, and has it stop at the token that ends the data's documents."""
         source = str(self.resume.folder) if self.resume else self.recipe.settings.checkpoint.finetune_from_model
         base = pretrained_files(source, say) if source else BaseFiles()
-        if base.config and not (self.resume or self.evaluating):
+        if source and base.config and not (self.evaluating or find_checkpoint(source)):
             _check_one_dropout(base, self.recipe)
         if self.tokenizer and self.tokenizer.is_hugging_face:
             base = base.stopping_at(self.tokenizer.end_id, self.corpus.end_id if self.corpus else None)
@@ -228,7 +228,9 @@ class Job:
 
     def with_data(self, say: Say) -> "Job":
         """Opens the subsets for training and validation or, if `evaluating`, only the one to score."""
-        corpus = self.with_tokenizer(say)._open_corpus(say)
+        corpus = (named := self.with_tokenizer(say))._open_corpus(say)
+        if self.pretrained and not (named.tokenizer or self.resume or "vocab_size" in self.recipe.typed):
+            corpus.check_ids(self.pretrained.vocab_size)  # Nothing shows that the data's tokenizer extends the model's.
         tokenizer = with_bpe(corpus.tokenizer, self.recipe.settings.task.bpe)
         job = replace(self, corpus=corpus, tokenizer=tokenizer)
         corpus.check_ids(rows := job.architecture.vocab_size)
@@ -264,7 +266,10 @@ class Job:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        return {"text_format": self.text_format, "base": self.base}
+        """A run of format 1 whose starting model is out of reach records none, so that it is looked for again."""
+        is_unknown = self.resume and self.resume.manifest.base is None and self.pretrained
+        is_missing = is_unknown and not (self.base and self.base.config)
+        return {"text_format": self.text_format, "base": None if is_missing else self.base}
 
     def without_data(self) -> "Job":
         """The same model with samples of the full length, for asking what would fit whatever the data."""
@@ -343,6 +348,10 @@ class Job:
             return replace(corpus, tokenizer=self.tokenizer, vocab_size=self.tokenizer.encoder().vocab_size)
         if self.tokenizer and not (corpus.tokenizer or self.resume):
             check_bare_ids(corpus, self.tokenizer, str(data), say)
+        if self.tokenizer and not corpus.tokenizer and self.text_format == 1:
+            return replace(
+                with_tokenizer(corpus, self.tokenizer.as_in_format_1(), str(data), say), tokenizer=self.tokenizer
+            )
         return with_tokenizer(corpus, self.tokenizer, str(data), say)
 
     def _check_resumable(self) -> None:

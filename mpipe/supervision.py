@@ -78,10 +78,12 @@ def _work(
         watchdog.close()
         return _leave(PEER_LOST_STATUS)
     except (UserError, OSError) as error:  # This rank's alone, as from a user's layer or data.
-        failure = error if isinstance(error, UserError) else UserError(describe_os_error(error))
-        if seat.size == 1 and failure is not error:  # The command reports it, and a script may want to catch it.
+        if isinstance(error, OSError) and seat.size == 1:  # The command reports it, and a script may want to catch it.
             watchdog.close()
             raise
+        if isinstance(error, OSError) and not error.filename:  # Only its traceback can say where it comes from.
+            traceback.print_exception(error)
+        failure = error if isinstance(error, UserError) else UserError(describe_os_error(error))
         report(failure)
         watchdog.close(str(failure))
         return _leave(2)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ from transformers import GenerationConfig
 
 from mpipe.data.order import Position
 from mpipe.export import export
-from mpipe.job import prepare
+from mpipe.job import Job, prepare
 from tests.support import format_1
+from tests.support.commands import MPIPE, run
 from tests.support.data import FIXTURES, ids_of, job_for
 from tests.support.format_1 import RUNS, STOPPED_AT, UPDATES
 from tests.support.layouts import auto_tokenizer
@@ -85,6 +87,25 @@ def test_an_export_stops_where_the_run_ended_its_documents_and_says_what_it_lack
     assert (tokenizer.eos_token_id, tokenizer.chat_template, stops) == expected
     assert tokenizer("the pond").input_ids == auto_tokenizer(STORED / "base")("the pond").input_ids
     assert any("no longer within reach" in text for text in said) == base_is_gone
+
+
+def test_a_run_on_bare_ids_goes_on_cutting_them_at_the_token_that_it_guessed(folder):
+    (data := folder / "bare").mkdir()
+    np.array([5, GUESSED_END, 6, REAL_END, 7, GUESSED_END], "<u2").tofile(data / "train.bin")
+    settings = recipe(f"data={data}", f"finetune_from_model={folder / 'base'}", "sample_break_mode=eos", "batch_size=1")
+    new = Job.draft(settings, resuming=False)
+    jobs = [job.with_data(len) for job in (replace(new, text_format=1), new)]
+    assert [job.training.take(Position())[0].samples.targets(0)[-1] for job in jobs] == [GUESSED_END, REAL_END]
+
+
+def test_a_base_that_is_away_during_a_resume_is_found_again_afterwards(folder):
+    (folder / "base").rename(folder / "away")
+    words = [*(f"{key}={value}" for key, value in RUNS["lora"].items()), f"data={folder / 'texts'}"]
+    assert run([*MPIPE, "train", *words, f"max_update={STOPPED_AT + 1}", "save_dir=lora"], folder).returncode == 0
+    (folder / "away").rename(folder / "base")
+    export(str(folder / "lora"), folder / "out", len)
+    assert GenerationConfig.from_pretrained(folder / "out").eos_token_id == [REAL_END, GUESSED_END]
+    assert auto_tokenizer(folder / "out").chat_template == "{{ messages }}"
 
 
 def test_a_prepared_folder_keeps_its_ids_and_is_still_up_to_date(folder):

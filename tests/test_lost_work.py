@@ -1,12 +1,14 @@
 """Whatever goes wrong in mid-run is named, and what the run has learnt is kept."""
 
 import json
+import re
 import shutil
 import sys
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from mpipe.checkpoint.retention import DIVERGED, Saved, last_good
 from mpipe.checkpoint.shelf import find_checkpoint
 from mpipe.data import samples
 from mpipe.data.samples import Batch, Samples
@@ -173,3 +175,16 @@ def test_an_error_in_a_layer_is_named_and_the_last_whole_update_is_saved(tmp_pat
     assert checkpoints(tmp_path / "run") == [29]
     stored = oracle.stored_tensors(tmp_path / "run")
     assert stored["layer.1.num_batches_tracked"] == 58  # The batch before the error, in the same update, is undone.
+
+
+def test_a_script_can_catch_its_own_os_error_after_the_save(tmp_path):
+    script = FAILING_SCRIPT.replace(",cpu@16MiB", "").replace("stages=2, ", "")
+    (tmp_path / "train.py").write_text(script)
+    failed = run(["env", f"PYTHONPATH={ROOT}", sys.executable, "train.py", "file"], tmp_path)
+    assert re.search(r'train.py", line \d+, in forward.*\nFileNotFoundError', failed.stderr, re.DOTALL), failed.stderr
+    assert checkpoints(tmp_path / "run") == [29]
+
+
+def test_a_noisy_loss_keeps_a_checkpoint_more_but_is_no_divergence():
+    saved = [Saved(update, train_loss=loss) for update, loss in enumerate([3.0, 0.8, 1.3], 1)]
+    assert (last_good(saved).update, last_good(saved, DIVERGED).update) == (2, 3)

@@ -17,6 +17,7 @@ from mpipe.export import export
 from mpipe.hub import Repository
 from mpipe.pretrained import pretrained_architecture, pretrained_tokenizer
 from tests.support import families, layouts, oracle
+from tests.support.commands import MPIPE, run
 from tests.support.data import FIXTURES, job_for
 from tests.support.families import CONFIGS, load_reference, random_ids
 from tests.test_families import edited
@@ -79,6 +80,9 @@ def test_an_embedding_dropout_of_its_own_is_not_dropped(folders, tmp_path):
     with pytest.raises(UserError, match=r"embd_pdrop=0\.2 .* as in dropout=0\.0"):
         job_for(*words, "dropout=null").with_base_files(len)
     assert job_for(*words, "dropout=0.0").with_base_files(len).architecture.dropout == 0
+    training = [*map(str, words), "recipe=tiny", "devices=cpu", "max_update=1", f"save_dir={tmp_path / 'run'}"]
+    assert run([*MPIPE, "train", *training], tmp_path).returncode == 0
+    assert job_for(*words, f"finetune_from_model={tmp_path / 'run'}", "dropout=null").with_base_files(len).base.config
 
 
 def with_tensors(folder, change):

@@ -127,3 +127,10 @@ def test_no_record_is_ever_cut_or_lost(tmp_path, split, seed):
         write_documents(tmp_path / f"{number}.jsonl", ["", *documents[first : first + 3]])
     train, valid = split(tmp_path)
     assert sorted(train + valid) == documents and train and bool(valid) == (len(documents) > 1)
+
+
+@pytest.mark.parametrize("name", ["a.pdf", "a.parquet", "a.txt.gz", "tokenizer.json"])
+def test_a_larger_file_that_a_text_was_made_from_is_no_reason_to_refuse(tmp_path, name):
+    (tmp_path / "a.txt").write_text("the pond")
+    (tmp_path / name).write_bytes(bytes(1000))
+    assert Text(tmp_path).files == {"train": [tmp_path / "a.txt"]}

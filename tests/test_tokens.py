@@ -13,12 +13,13 @@ import transformers
 
 from mpipe.data import text as text_module
 from mpipe.data.encode_text import encode_subset
+from mpipe.data.order import Position
 from mpipe.data.text import Text
 from mpipe.data.tokenizer import load_tokenizer
 from mpipe.data.train_tokenizer import sample_and_train
 from mpipe.errors import UserError
 from mpipe.job import prepare
-from tests.support import layouts
+from tests.support import layouts, oracle
 from tests.support.data import ids_of, inputs_of, job_for, joined, targets_of
 from tests.support.layouts import LAYOUTS, WORDS, auto_tokenizer, prose, write_documents
 from tests.test_config import recipe
@@ -125,6 +126,72 @@ def test_a_whole_document_starts_its_sample_with_the_start_token(bases, tmp_path
     batch = job_for(*words, "sample_break_mode=eos", evaluating=True).evaluation_batch()
     assert inputs_of(batch) == theirs(documents).input_ids
     assert targets_of(batch) == [[*ids[1:], theirs.eos_token_id] for ids in theirs(documents).input_ids]
+
+
+@pytest.mark.parametrize("layout", ["llama_3", "smollm2"])
+def test_a_conversation_is_one_item_though_the_end_token_ends_each_turn(bases, tmp_path, layout):
+    theirs = auto_tokenizer(bases[layout])
+    end, start = theirs.eos_token, theirs("").input_ids
+    chats = [f"{question}{end}\n{answer}{end}" for question, answer in zip(prose(90, 1), prose(90, 2))]
+    (data := tmp_path / "data").mkdir()
+    write_documents(data / "a.jsonl", chats[:50])
+    (data / "b.txt").write_text("".join(f"story {line}{end}" for line in prose(90, 3)))
+    write_documents(data / "c.jsonl", chats[50:])
+    job = job_for(data, f"finetune_from_model={bases[layout]}", "sample_break_mode=eos")
+    found = []
+    for samples in (job.training.take(Position())[0].samples, job.training.validation.samples):
+        found.append([samples.targets(index).tolist() for index in range(len(samples))])
+        if not start:  # A subset's first token is only an input.
+            found[-1][0].insert(0, samples.inputs(0)[0])
+        assert all(ids[-1] == theirs.eos_token_id for ids in found[-1])
+    stories, rest = ([ids for ids in joined(found) if ids.count(ids[-1]) == count] for count in (1, 2))
+    expected = [ids[len(start) :] for ids in theirs(chats).input_ids]
+    assert sorted(rest) == sorted(expected)
+    assert sum(len(ids) > 1 for ids in stories) == 90 and any(ids in expected for ids in found[1])
+
+
+def test_item_ends_that_are_gone_or_damaged_are_refused_or_made_again(bases, tmp_path):
+    words = [data := write_documents(tmp_path / "a.jsonl", prose(50, 9)), f"tokenizer={bases['smollm2']}"]
+    (cached := job_for(*words).corpus.train.files[0].ends.path).unlink()
+    assert job_for(*words).corpus.train.files[0].ends.path == cached
+    prepare(recipe(f"data={data}", words[1]), str(tmp_path / "ids"), len)
+    (path := tmp_path / "ids" / "train.ends").write_bytes(path.read_bytes()[::-1])
+    with pytest.raises(UserError, match=r"train\.ends is damaged"):
+        job_for(tmp_path / "ids")
+    path.unlink()
+    with pytest.raises(UserError, match=r"train\.ends has gone"):
+        job_for(tmp_path / "ids")
+
+
+def test_a_run_with_another_chat_template_leaves_a_running_ones_tokens_alone(bases, tmp_path):
+    plain, data = (
+        shutil.copytree(bases["qwen"], tmp_path / "plain"),
+        write_documents(tmp_path / "a.jsonl", prose(50, 8)),
+    )
+    (plain / "chat_template.jinja").unlink()
+    first, second = (job_for(data, f"tokenizer={folder}") for folder in (plain, bases["qwen"]))
+    assert ids_of(first.corpus.train) == ids_of(second.corpus.train)
+    assert "chat_template.jinja" in dict(second.tokenizer.companions)
+
+
+def test_data_prepared_with_a_llamas_bare_sentencepiece_file_is_refused(bases, tmp_path):
+    (base := tmp_path / "base").mkdir()
+    (base / "tokenizer.model").write_bytes(layouts.sentencepiece_model(model_type="bpe", byte_fallback=True))
+    (base / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    shutil.copy(bases["llama_2"] / "config.json", base)
+    data = write_documents(tmp_path / "a.jsonl", prose(50))
+    prepare(recipe(f"data={data}", f"tokenizer={base / 'tokenizer.model'}"), str(tmp_path / "ids"), len)
+    with pytest.raises(UserError, match="bare SentencePiece model"):
+        job_for(tmp_path / "ids", f"finetune_from_model={base}", SHORT)
+
+
+def test_a_model_without_a_tokenizer_grows_only_when_told_to(bases, tmp_path):
+    data = write_documents(tmp_path / "a.jsonl", prose(50))
+    prepare(recipe(f"data={data}", f"tokenizer={bases['qwen']}"), str(tmp_path / "ids"), len)
+    words = [tmp_path / "ids", f"finetune_from_model={oracle.make_model(tmp_path / 'bare')}", SHORT]
+    with pytest.raises(UserError, match="beyond the model's vocabulary of 101"):
+        job_for(*words)
+    assert job_for(*words, "vocab_size=512").architecture.vocab_size == 512
 
 
 def test_a_tokenizer_trained_on_the_spot_keeps_the_character_that_marks_its_spaces(tmp_path):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from mpipe.config.settings import Checkpoint
 
 _FAR_WORSE = 0.25
+DIVERGED = 1.0
+"""Keeping a checkpoint in vain costs little. To call a run diverged takes a rise that noise cannot give."""
 
 
 class Saved(NamedTuple):
@@ -16,16 +18,16 @@ class Saved(NamedTuple):
     train_loss: float | None = None
 
 
-def is_far_worse(loss: float, other: float) -> bool:
+def is_far_worse(loss: float, other: float, rise: float = _FAR_WORSE) -> bool:
     """Returns whether it is higher by more than batches usually differ."""
-    return loss > other + _FAR_WORSE * abs(other)
+    return loss > other + rise * abs(other)
 
 
-def last_good(saved: Sequence[Saved]) -> Saved | None:
+def last_good(saved: Sequence[Saved], rise: float = _FAR_WORSE) -> Saved | None:
     """Returns the newest whose training loss is near the lowest of all. After a divergence, that is an older one."""
     losses = {each: each.train_loss for each in saved if each.train_loss is not None}
     lowest = min(losses.values(), default=0.0)
-    return max((each for each in losses if not is_far_worse(losses[each], lowest)), default=None)
+    return max((each for each in losses if not is_far_worse(losses[each], lowest, rise)), default=None)
 
 
 def by_merit(saved: Sequence[Saved]) -> list[Saved]:

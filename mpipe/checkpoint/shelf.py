@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mpipe.checkpoint.manifest import MANIFEST_FILE, Manifest, StoredTensor, read_manifest
-from mpipe.checkpoint.retention import Saved, by_merit, kept_updates, last_good
+from mpipe.checkpoint.retention import DIVERGED, Saved, by_merit, kept_updates, last_good
 from mpipe.checkpoint.slices import Written
 from mpipe.config.settings import Checkpoint
 from mpipe.data.tokenizer import Tokenizer
@@ -90,7 +90,7 @@ class Shelf:
     def best(self) -> Path | None:
         """Returns the one with the lowest validation loss, or the last good one if all validation came after it."""
         paths = {each: path for path, each in self._describe().items()}
-        best, good = next(iter(by_merit(list(paths))), None), last_good(list(paths))
+        best, good = next(iter(by_merit(list(paths))), None), last_good(list(paths), DIVERGED)
         if good and good.valid_loss is None and (best is None or best.update > good.update):
             return paths[good]
         return paths[best] if best else None
@@ -98,7 +98,7 @@ class Shelf:
     def before_divergence(self) -> Path | None:
         """Returns the last good one, if that is not the newest."""
         paths = {each: path for path, each in self._describe().items()}
-        good = last_good(list(paths))
+        good = last_good(list(paths), DIVERGED)
         return paths[good] if good and good.update < max(each.update for each in paths) else None
 
     def set_aside(self, checkpoint: Path) -> Path:

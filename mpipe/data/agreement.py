@@ -24,7 +24,13 @@ def with_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None, data: str, say: 
         return replace(corpus, tokenizer=tokenizer, vocab_size=ours.vocab_size, end_id=ours.end_id)
     theirs = corpus.tokenizer.encoder()
     if tokenizer.is_hugging_face and not _moved_tokens(theirs, ours):
-        if not corpus.tokenizer.is_hugging_face:  # The model is an export of one that was trained on such data.
+        if not corpus.tokenizer.is_hugging_face:
+            # Only the export of a model that was trained on such data takes a line break for the end token.
+            if not corpus.is_fairseq and theirs.end_id not in ours.encode_each(["a\nb"])[0]:
+                raise UserError(
+                    f"The data {data} was prepared with a bare SentencePiece model, which puts </s> for each line "
+                    "break and no start token. Give the text itself, or prepare it again with the model's folder."
+                )
             return corpus
         _warn_of_other_special_tokens(corpus, ours, data, say)
         return replace(corpus, tokenizer=tokenizer, vocab_size=ours.vocab_size)

@@ -55,7 +55,7 @@ class ItemBlocks:
     """Blocks of whole items. They are listed on the disk, in order and by length, and only counted in memory."""
 
     def __init__(self, stream: Stream, cutting: Cutting) -> None:
-        files = [(len(file.ids), file.checksum, file.index and file.index_checksum) for file in stream.files]
+        files = [(len(file.ids), file.checksum, file.index_checksum) for file in stream.files]
         folder = cache_entry("blocks", files, cutting)
         if not is_cached(folder, "spans", "census.json", "by-length"):
             with building_folder(folder) as building:

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from mpipe.data.arrays import FileArray
+from mpipe.data.item_ends import DTYPE, WithItemEnds, ends_path
 from mpipe.errors import UserError, first_problem
 
 FORMAT_VERSION = 2
@@ -23,6 +24,8 @@ class Description(BaseModel):
     test_tokens: int = 0
     is_one_text: bool = True
     """`val.bin` is the end of the text that `train.bin` begins, and there is no other."""
+    with_item_ends: list[str] = []
+    """The subsets whose tokens have an `.ends` file beside them."""
     source: str | None = None
     """A digest of the text and of the choice of tokenizer."""
 
@@ -35,11 +38,16 @@ class Description(BaseModel):
         test = {"test": self.test_tokens} if self.test_tokens else {}
         return {"train": self.train_tokens, "valid": self.valid_tokens} | test
 
-    def open(self, folder: Path, subset: str) -> FileArray:
+    def open(self, folder: Path, subset: str) -> FileArray | WithItemEnds:
         path = folder / FILES[subset]
         if not path.is_file() or path.stat().st_size != self.subsets[subset] * np.dtype(self.dtype).itemsize:
             raise UserError(f"{path} has changed length or gone since it was made. Prepare the data again.")
-        return FileArray.whole(path, self.stored_type)
+        ids = FileArray.whole(path, self.stored_type)
+        if subset not in self.with_item_ends:
+            return ids
+        if not ends_path(path).is_file():
+            raise UserError(f"{ends_path(path)} has gone since it was made. Prepare the data again.")
+        return WithItemEnds(ids, FileArray.whole(ends_path(path), DTYPE))
 
 
 def read_description(folder: Path) -> Description | None:

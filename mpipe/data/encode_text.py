@@ -9,7 +9,8 @@ import numpy as np
 from mpipe.data.arrays import FileArray
 from mpipe.data.dictionary import EOS, UNK
 from mpipe.data.encoders import Encoder
-from mpipe.data.hold_out import SourceFile, hold_out
+from mpipe.data.hold_out import hold_out
+from mpipe.data.item_ends import SourceFile, ends_path, write_item_ends
 from mpipe.data.splicing import spliced
 from mpipe.data.text import Text
 from mpipe.data.tokenizer import Tokenizer
@@ -56,12 +57,14 @@ def encode_subset(
                 f"{unknown / total:.0%} of the symbols in {text} are not in the dictionary. Split the text as the "
                 "dictionary's was, or name the tokenizer that does so, as in bpe=gpt2."
             )
+        ids, document_ends = FileArray.whole(path, dtype), FileArray.whole(Path(scratch, "ends"), "<i8")
+        if encoder.end_id is not None and not encoder.ends_every_line:
+            write_item_ends(ids, document_ends, sources, encoder.end_id, ends_path(path))
         if valid is None:
             return True
         if total < 4:
             raise UserError(f"The data {text} is only {total} tokens long, too little to train and validate on.")
-        document_ends = FileArray.whole(Path(scratch, "ends"), "<i8")
-        return hold_out(FileArray.whole(path, dtype), document_ends, sources, encoder, valid)
+        return hold_out(ids, document_ends, sources, encoder, valid)
 
 
 def with_special_tokens(encoder: Encoder, pieces: Iterable[list[int] | None]) -> Iterator[list[int] | None]:

@@ -9,17 +9,12 @@ import numpy as np
 
 from mpipe.data.arrays import CHUNK, FileArray
 from mpipe.data.encoders import Encoder
+from mpipe.data.item_ends import DTYPE, SourceFile, copy_item_ends, ends_path
 
 VALID_SHARE = 0.05
 MOST_VALID_TOKENS = 2**18
 _LONGEST_LONE_DOCUMENT = 4 * MOST_VALID_TOKENS
 _LONG_LINE_TOKENS = 64
-
-
-class SourceFile(NamedTuple):
-    documents: int
-    is_prose: bool
-    """It is one running text, not records. If it is too long to hold out whole, its end may be."""
 
 
 class _Span(NamedTuple):
@@ -43,6 +38,8 @@ def hold_out(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encod
         spans = _shortest_document(ends)
     is_tail = len(spans) <= 1 and all(span.stop == len(ids) for span in spans)
     width = np.dtype(ids.dtype).itemsize
+    if ends_path(ids.path).exists():
+        _divide_item_ends(ids, spans, is_tail, encoder, valid)
     with valid.open("wb") as file:
         for start, stop, is_cut in spans:
             file.write(np.array(encoder.start_ids * (is_cut and not is_tail), ids.dtype).data)
@@ -56,6 +53,23 @@ def hold_out(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encod
             written = _move(file, width * span.stop, width * following, written)
         file.truncate(written)
     return is_tail
+
+
+def _divide_item_ends(ids: FileArray, spans: list[_Span], is_tail: bool, encoder: Encoder, valid: Path) -> None:
+    """Moves them as `hold_out` moves the tokens."""
+    ends = FileArray.whole(ends_path(ids.path).rename(ids.path.with_suffix(".whole")), DTYPE)
+    start = kept = held = 0
+    with ends_path(ids.path).open("wb") as train, ends_path(valid).open("wb") as other:
+        for span in [*spans, _Span(len(ids), len(ids))]:
+            copy_item_ends(ends, start, span.start, kept, train)
+            kept, start = kept + span.start - start, span.stop
+            if span.is_cut and span.stop < len(ids):
+                kept += len(encoder.ending([]))
+                train.write(np.array([kept], DTYPE).data)
+            held += len(encoder.start_ids) if span.is_cut and not is_tail else 0
+            copy_item_ends(ends, span.start, span.stop, held, other)
+            held += span.stop - span.start
+    ends.path.unlink()
 
 
 def _spans(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encoder: Encoder) -> Iterator[_Span]:

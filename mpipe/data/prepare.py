@@ -4,7 +4,8 @@ import hashlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from mpipe.data.cache import cache_entry, is_cached
 from mpipe.data.child import Progress, run_in_child
 from mpipe.data.description import DESCRIPTION_FILE, FILES, FORMAT_VERSION, Description, read_description
 from mpipe.data.encode_text import encode_subset
+from mpipe.data.item_ends import ends_path
 from mpipe.data.text import Text
 from mpipe.data.tokenizer import SENTENCEPIECE_FILE, Tokenizer, find_tokenizer
 from mpipe.data.tokens import TokenData
@@ -39,8 +41,13 @@ def prepare_cached(text: Text, tokenizer: Tokenizer | int, say: Say, holds_out: 
         tokenizer = Tokenizer(SENTENCEPIECE_FILE, (home / SENTENCEPIECE_FILE).read_bytes())
     if isinstance(text, format_1.Format1Text):
         tokenizer = tokenizer.as_in_format_1()
+    # The files that do not decide the ids stay out, since runs that differ only in those share the entry.
+    tokenizer = replace(tokenizer, companions=())
     folder = root / f"{'tokens' if holds_out else 'whole'}-{tokenizer.digest[:20]}"
     names = {FILES[subset] for subset in (*text.files, "valid")} | tokenizer.files.keys()
+    with suppress(UserError):
+        listed = description.with_item_ends if (description := read_description(folder)) else ()
+        names |= {ends_path(Path(FILES[subset])).name for subset in listed}
     if not is_cached(folder, *names, DESCRIPTION_FILE):
         write_prepared(text, tokenizer, folder, None, say, holds_out)
     return folder
@@ -131,6 +138,7 @@ def write_prepared(
             valid_tokens=counts["valid"],
             test_tokens=counts.get("test", 0),
             is_one_text=len(text.files) == 1 and is_in_order,
+            with_item_ends=[subset for subset, path in paths.items() if ends_path(path).exists()],
             source=source,
         )
         tokenizer.save(building)

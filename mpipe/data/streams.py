@@ -3,7 +3,7 @@
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -12,6 +12,7 @@ from mpipe.data.arrays import CHUNK, FileArray
 from mpipe.data.cache import remembered
 from mpipe.data.dictionary import EOS, PAD
 from mpipe.data.indexed import Index
+from mpipe.data.item_ends import WithItemEnds
 from mpipe.data.tokenizer import Tokenizer
 from mpipe.errors import UserError
 
@@ -26,9 +27,14 @@ class TokenFile:
     pads: int
     line_ends: int
     """How often fairseq's two ids occur, whether or not they mean that here."""
+    ends: FileArray | None = None
+    """Where its items end, if `mpipe prepare` recorded that."""
 
     @staticmethod
-    def scan(source: FileArray | Index) -> "TokenFile":
+    def scan(source: FileArray | Index | WithItemEnds) -> "TokenFile":
+        if isinstance(source, WithItemEnds):
+            checksum = remembered("item ends", [source.ids.path, source.ends.path], source.checksum)
+            return replace(TokenFile.scan(source.ids), ends=source.ends, index_checksum=checksum)
         ids, index = (source.ids, source) if isinstance(source, Index) else (source, None)
         paths = [ids.path, index.sizes.path] if index else [ids.path]
         return TokenFile(ids, index, *remembered(f"{ids.dtype} from {ids.offset}", paths, lambda: _scan(ids, index)))
@@ -95,13 +101,18 @@ class Stream:
         return list(pairwise(self._edges)) if self.is_indexed else [(0, len(self))]
 
     def item_ends(self, segment: int, end_id: int | None) -> Iterator[np.ndarray]:
-        """Where a segment's items end, a chunk at a time: as its index says, or else after each `end_id`."""
+        """Where a segment's items end, a chunk at a time: as an index or a list says, or else after each `end_id`."""
         start, stop = self.segments[segment]
         if index := self.files[segment].index:
             for sizes in index.sizes.chunks():
                 ends = start + sizes.cumsum(dtype=np.int64)
                 start = int(ends[-1])
                 yield ends
+        elif all(file.ends is not None for file in self.files):
+            for file, first in zip(self.files, self._edges):
+                assert file.ends is not None
+                yield from (first + ends for ends in file.ends.chunks())
+            yield np.array([stop])
         else:
             for first in range(start, stop, CHUNK):
                 yield first + 1 + np.flatnonzero(self[first : min(first + CHUNK, stop - 1)] == end_id)

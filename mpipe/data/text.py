@@ -24,6 +24,7 @@ _UNREAD_CONTAINERS = (
 )
 _CONVERT = "Unpack or convert it to text, JSON Lines or CSV."
 _ABOUT_THE_FOLDER = ("readme", "license", "licence", "notice")
+_ABOUT_THE_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "encoder.json", "config.json")
 _SUBSETS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "valid"),
@@ -145,7 +146,13 @@ class Text:
         if found == [self.path] and found[0].suffix.lower() in _UNREAD_CONTAINERS:
             raise UserError(f"mpipe does not read {found[0].suffix} files such as {self}. {_CONVERT}")
         kinds = (*_UNREAD_CONTAINERS, *_TABLE_SUFFIXES, ".json")
-        unread = {path: path.stat().st_size for path in self.skipped if path.suffix.lower() in kinds and path.exists()}
+        converted = {_without_suffixes(path) for path in found}
+        unread = {
+            path: path.stat().st_size
+            for path in self.skipped
+            if path.suffix.lower() in kinds and path.exists()
+            if _without_suffixes(path) not in converted and path.name not in _ABOUT_THE_TOKENIZER
+        }
         if sum(unread.values()) > sum(path.stat().st_size for path in found):
             largest = max(unread, key=unread.__getitem__)
             remedy = {
@@ -183,6 +190,13 @@ class Text:
 
 def _raise(error: OSError) -> NoReturn:
     raise error
+
+
+def _without_suffixes(path: Path) -> Path:
+    """Returns the same for `a.txt`, `a.pdf` and `a.txt.gz`, but not for `a.1.txt` and `a.2.txt`."""
+    while path.suffix.lower() in (*_UNREAD_CONTAINERS, *PROSE_SUFFIXES, *JSON_SUFFIXES, *_TABLE_SUFFIXES, ".json"):
+        path = path.with_suffix("")
+    return path
 
 
 def _size(path: Path) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 from mpipe.data.arrays import FileArray
 from mpipe.data.description import FILES, read_description
 from mpipe.data.indexed import Index, is_indexed, read_index
+from mpipe.data.item_ends import WithItemEnds
 from mpipe.data.streams import Corpus, Stream, Subset, TokenFile
 from mpipe.data.text import Text, subset_named_in
 from mpipe.data.tokenizer import DICTIONARY_FILE, Tokenizer, find_tokenizer, load_tokenizer
@@ -24,7 +25,7 @@ WHOLE = "*"
 
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_HEADER = 1024
-_Subsets = dict[str, list[Callable[[], FileArray | Index]]]
+_Subsets = dict[str, list[Callable[[], FileArray | Index | WithItemEnds]]]
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,9 @@ def _list_file(path: Path) -> _Contents:
     if path.name == FILES["train"] and not _indexes(folder):
         return _list(folder)
     if description := read_description(folder):
-        return _Contents({"train": [partial(FileArray.whole, path, description.stored_type)]}, _list(folder).tokenizer)
+        whole = _list(folder)
+        own = (whole.subsets[name] for name in description.subsets if FILES[name] == path.name)
+        return replace(whole, subsets={"train": next(own, [partial(FileArray.whole, path, description.stored_type)])})
     return _Contents({"train": [partial(_bare_ids, path)]})
 
 
