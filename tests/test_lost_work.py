@@ -181,7 +181,7 @@ def test_a_script_can_catch_its_own_os_error_after_the_save(tmp_path):
     script = FAILING_SCRIPT.replace(",cpu@16MiB", "").replace("stages=2, ", "")
     (tmp_path / "train.py").write_text(script)
     failed = run(["env", f"PYTHONPATH={ROOT}", sys.executable, "train.py", "file"], tmp_path)
-    assert re.search(r'train.py", line \d+, in forward.*\nFileNotFoundError', failed.stderr, re.DOTALL), failed.stderr
+    assert re.search(r'train.py", line \d+, in forward.*FileNotFoundError', failed.stderr, re.DOTALL), failed.stderr
     assert checkpoints(tmp_path / "run") == [29]
 
 
