@@ -1,14 +1,19 @@
 """No silent hang: a rank that dies, freezes or stands still ends the job by name, and slow work does not."""
 
+import gc
 import json
 import os
 import re
 import signal
+import sys
 import time
+from unittest import mock
 
 import pytest
 
-from mpipe.runtime.watchdog import Note, Sighting, judge
+from mpipe.runtime.pulse import Pulse
+from mpipe.runtime.watchdog import Note, Sighting, Watchdog, judge
+from mpipe.runtime.world import Seat
 from tests.support import oracle
 from tests.support.commands import MPIPE, faulty_workers, free_port, launched, run, torchrun
 from tests.support.plans import rank, units, write_plan
@@ -51,6 +56,18 @@ def test_a_rank_that_waits_is_never_blamed_for_the_one_that_it_waits_for(other, 
 
 def test_a_rank_that_has_finished_is_not_missed():
     assert judge({0: sighting(0), 1: sighting(1, has_left=True, is_dead=True, silent_seconds=99)}, 10, 10) is None
+
+
+@pytest.mark.parametrize(("idle", "looks"), [(0.0, 0), (200.0, 1)])
+def test_the_main_threads_stack_is_read_only_when_it_has_stood_still_and_with_no_collector_running(idle, looks):
+    """Reading it while it runs has crashed Python 3.11."""
+    dog = Watchdog(mock.Mock(exchange=lambda own: [own]), Pulse(), Seat(), "cpu", 300)
+    with dog._lock, mock.patch.object(sys, "_current_frames") as frames:
+        frames.side_effect = lambda: pytest.fail("it may collect") if gc.isenabled() else {}
+        dog._idle_seconds = idle
+        dog._look()
+        dog.close()
+    assert (frames.call_count, gc.isenabled()) == (looks, True)
 
 
 def test_a_frozen_worker_is_named_and_ended_and_all_sockets_are_on_loopback(tmp_path, job):

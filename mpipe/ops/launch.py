@@ -1,6 +1,7 @@
 """Launches Triton kernels by name, so that Triton is imported only when one really runs."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -17,6 +18,9 @@ TILE_ROWS, TILE_COLUMNS = 8, 256
 SUMMED_TILES = 8
 """A program that also sums a bias's gradient goes down this many tiles."""
 _SUM_ROWS, _SUM_COLUMNS = 32, 32
+
+compiling = threading.Event()
+"""It is set while a launch waits for Triton to build something, which the watchdog must not take for a stall."""
 
 
 class Launch(NamedTuple):
@@ -35,12 +39,15 @@ class Launch(NamedTuple):
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
     def run(self) -> None:
-        kernel = find_kernel(self.kernel)[(self.programs,)]
-        if next(iter(self.arguments.values())).is_cuda:
-            kernel(**self.arguments)
-            return
-        with on_host():
-            kernel(**{name: _borrowed(value) for name, value in self.arguments.items()})
+        try:
+            kernel = find_kernel(self.kernel)[(self.programs,)]
+            if next(iter(self.arguments.values())).is_cuda:
+                kernel(**self.arguments)
+                return
+            with on_host():
+                kernel(**{name: _borrowed(value) for name, value in self.arguments.items()})
+        finally:
+            compiling.clear()
 
 
 def _borrowed(value: Any) -> Any:
@@ -71,8 +78,18 @@ def intercepting(launcher: Callable[[Launch], None]) -> Iterator[None]:
         _launchers.pop()
 
 
+def _before_compiling(*, fn: Any, **_: Any) -> None:
+    if fn.module.startswith("mpipe."):
+        compiling.set()
+
+
 @cache
 def find_kernel(name: str) -> Any:
+    from triton import knobs
+
+    compiling.set()  # The very first launch also builds Triton's driver.
+    if not knobs.runtime.jit_cache_hook:
+        knobs.runtime.jit_cache_hook = _before_compiling
     module, _, function = name.partition(".")
     return getattr(import_module(f"mpipe.ops.fused.{module}"), function)
 

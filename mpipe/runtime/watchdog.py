@@ -4,6 +4,7 @@ Every worker has a thread that posts a note about its main thread and reads the 
 same verdict, and on each machine the first rank that still answers reports it.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from pydantic import BaseModel, ValidationError
 
 from mpipe.hardware.host import WorkMeter
+from mpipe.ops.launch import compiling
 from mpipe.runtime.boards import Board
 from mpipe.runtime.pulse import Pulse
 from mpipe.runtime.signals import exit_unless_done_within, exit_with
@@ -28,7 +30,6 @@ PEER_LOST_STATUS = 3
 _LONGEST_TICK, _LONGEST_TEXT = 0.5, 200
 # Once a connection has closed, a rank that misses so many notes is the one that has gone.
 _TICKS_OF_GRACE = 6
-_COMPILERS = ("triton.compiler.compiler", "triton.runtime.build")
 _LONGEST_COMPILATION_SECONDS = 900
 
 
@@ -122,8 +123,10 @@ class Watchdog:
             self._closed.wait(self._tick_seconds)
 
     def _look(self) -> None:
-        self._compiling_seconds = self._compiling_seconds + self._tick_seconds if _is_compiling() else 0.0
-        is_excused = _waits_for_a_person() or 0 < self._compiling_seconds < _LONGEST_COMPILATION_SECONDS
+        self._compiling_seconds = self._compiling_seconds + self._tick_seconds if compiling.is_set() else 0.0
+        is_excused = 0 < self._compiling_seconds < _LONGEST_COMPILATION_SECONDS
+        # Another thread's stack is read only once that has long stood still.
+        is_excused |= self._idle_seconds >= self._limit / 2 and _waits_for_a_person()
         has_worked = (self._work.has_advanced() and not self._pulse.may_wait) or is_excused
         self._idle_seconds = (
             0.0 if has_worked or self._pulse.beats != self._beats else self._idle_seconds + self._tick_seconds
@@ -183,14 +186,15 @@ class Watchdog:
 
 def _waits_for_a_person() -> bool:
     """In a debugger, or writing to a terminal or pager that is paused."""
-    frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
-    return any(frame.f_globals.get("__name__") in ("bdb", "pydevd", "mpipe.report.display") for frame, _ in frames)
-
-
-def _is_compiling() -> bool:
-    """Any thread may be, since a card's backward pass has one of its own."""
-    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
-    return any(frame.f_globals.get("__name__") in _COMPILERS for frame in frames)
+    # Python 3.11 can crash if it collects garbage while it makes the object for another thread's frame.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+        return any(frame.f_globals.get("__name__") in ("bdb", "pydevd", "mpipe.report.display") for frame, _ in frames)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _is_alive(pid: int) -> bool:

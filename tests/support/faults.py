@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import sys
-import threading
 import time
 from collections import deque
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -27,7 +26,7 @@ from mpipe.hardware.cuda import CudaDevice
 from mpipe.hardware.meter import on_host
 from mpipe.journal import Journal
 from mpipe.measure import kernel_trials, live
-from mpipe.ops import gradients, linear, loss
+from mpipe.ops import gradients, launch, linear, loss
 from mpipe.planner import correction, search
 from mpipe.runtime import executor, link_check, stage
 from mpipe.runtime.engine import Engine
@@ -313,15 +312,14 @@ def broken_nccl(rank, stop):
 
 
 def compiling(rank, stop, bad_rank, seconds):
-    """In update 2, another thread waits for Triton's compiler while the rank's own waits for that thread."""
-    compiler = {"__name__": "triton.compiler.compiler", "time": time}
-    exec("def compile(seconds): time.sleep(seconds)", compiler)
+    """In update 2, a launch waits for Triton's compiler, at a time when the rank might be waiting for its card."""
 
     def delayed(real, engine, update, *arguments):
         if update == 2:
             with engine._world.pulse.waiting("computing"):
-                (thread := threading.Thread(target=compiler["compile"], args=[seconds])).start()
-                thread.join()
+                launch.compiling.set()
+                time.sleep(seconds)
+                launch.compiling.clear()
         real(engine, update, *arguments)
 
     return _wrapped(rank == bad_rank, (Engine, "step", delayed))

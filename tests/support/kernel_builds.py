@@ -27,7 +27,7 @@ from mpipe.model.layout import Share, unit_names
 from mpipe.model.partners import Partners
 from mpipe.model.units import build_unit
 from mpipe.ops.interface import Ops
-from mpipe.ops.launch import find_kernel, intercepting
+from mpipe.ops.launch import compiling, find_kernel, intercepting
 from mpipe.optim.slot import Slot, Step
 from mpipe.optim.updater import update
 from mpipe.runtime.parameters import Parameters
@@ -95,7 +95,10 @@ def build_all(capability, dtype):
     triton.runtime.driver.set_active(driver)
 
     def build(launch):
-        kernel = find_kernel(launch.kernel).run(grid=(launch.programs,), warmup=True, **launch.arguments)
+        function = find_kernel(launch.kernel)
+        compiling.clear()
+        kernel = function.run(grid=(launch.programs,), warmup=True, **launch.arguments)
+        assert compiling.is_set() or kernel.hash in built, "the watchdog was not told"
         built[kernel.hash] = (launch.kernel, kernel)
 
     with intercepting(build):
