@@ -222,7 +222,7 @@ def test_cross_entropy_turns_logits_into_their_gradient(random, kernels, dtype, 
         target_logits = others.gather(1, targets.clamp(min=0)[:, None])[:, 0] * (targets >= 0)
         others[:, own] = -torch.inf
         group = Replay(others, target_logits)
-    logits = F.pad(whole[:, own], (0, padded - len(share)), value=100).to(dtype if kernels.fused else torch.float32)
+    logits = F.pad(whole[:, own], (0, padded - len(share)), value=100)
     assert_near(cross_entropy_(logits.clone(), targets, share, None, group, kernels), expected.detach(), torch.float32)
     assert_near(cross_entropy_(logits, targets, share, 32, group, kernels), expected.detach(), torch.float32)
     assert_near(logits[:, : len(share)], wide.grad[:, own], logits.dtype)

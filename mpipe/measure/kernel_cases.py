@@ -124,9 +124,9 @@ class Cases:
         targets[::5] = -100
 
         def run(kernels: Kernels) -> list[Tensor]:
-            own = logits.to(self._dtype if "cross_entropy" in kernels.fused else torch.float32, copy=True)
+            own = logits.clone()
             loss = cross_entropy_(own, targets, vocab, 128.0, Partners(), kernels)
-            return [loss, own.to(self._dtype)]
+            return [loss, own]
 
         return run
 

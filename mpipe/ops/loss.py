@@ -47,12 +47,10 @@ class ChunkedLoss:
 
     def _chunk(self, x: Tensor, targets: Tensor, grad_x: Tensor | None, loss_scale: float) -> Tensor:
         kernels, weight = self.kernels, self._padded(self.weight)
-        is_narrow = "cross_entropy" in kernels.fused and not kernels.widen
-        logits = expand(x, weight, None, x.dtype if is_narrow else torch.float32, kernels)
+        logits = expand(x, weight, None, torch.float32 if kernels.widen else x.dtype, kernels)
         scale = None if grad_x is None else loss_scale
         loss = cross_entropy_(logits, targets, self.vocab, scale, self.group, kernels)
         if grad_x is not None:
-            logits = logits if kernels.widen else logits.to(x.dtype)
             if self.weight.requires_grad:
                 accumulate(self._padded(gradient_of(self.weight)), logits, x, kernels)
             grad_x.copy_(contract(logits, weight, kernels))
@@ -83,11 +81,12 @@ def cross_entropy_(
 ) -> Tensor:
     """Returns the summed loss and, given a `scale`, turns the logits into the gradient of so many times that.
 
-    The first columns are those of `vocab`, and the rest are padding. The eager form takes fp32 only. Both forms make
-    the same two all-reduces, so the ranks of a group need not use the same one.
+    The first columns are those of `vocab`, and the rest are padding. Both forms make the same two all-reduces,
+    so the ranks of a group need not use the same one.
     """
     is_fused, counted, columns = "cross_entropy" in kernels.fused, targets >= 0, targets - vocab.start
-    statistics = (_fused_statistics if is_fused else _eager_statistics_)(logits, columns, len(vocab))
+    working = logits if is_fused else logits.float()
+    statistics = (_fused_statistics if is_fused else _eager_statistics_)(working, columns, len(vocab))
     own_largest, normaliser, target_logit = statistics
     largest = own_largest.clone()
     group.max_(largest)
@@ -100,7 +99,9 @@ def cross_entropy_(
             _fused_gradient_(logits, columns, len(vocab), own_largest, factors, float(scale))
         else:
             inside, here = _located(columns, len(vocab))
-            logits.mul_(factors[:, None]).scatter_add_(1, inside, here * -float(scale))
+            working.mul_(factors[:, None]).scatter_add_(1, inside, here * -float(scale))
+            if working is not logits:
+                logits.copy_(working)
     return largest.sub_(target_logit).add_(normaliser.log()).mul_(counted).sum()
 
 
