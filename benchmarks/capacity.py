@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.runs import Outcome, print_header, print_row, train
-from mpipe.sizes import MIB, format_bytes
+from mpipe.utils.sizes import MIB, format_bytes
 
 # fp32 weights, gradients and Adam's two moments.
 STATE_BYTES = 16

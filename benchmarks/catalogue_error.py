@@ -10,12 +10,12 @@ from benchmarks.runs import print_header, print_row
 from mpipe.config.settings import Settings
 from mpipe.hardware.specs import parse_devices
 from mpipe.measure.catalogue import Catalogue
-from mpipe.model.architecture import Architecture
-from mpipe.model.layout import Kind
-from mpipe.planner.costs import Costs
-from mpipe.planner.layouts import shares
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.spec import Kind
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.profile import Workload
 from mpipe.planner.plan import Shard
-from mpipe.planner.profile import Workload
+from mpipe.planner.search.layouts import shares
 
 OPT_350M = Workload(Architecture(24, 1024, 4096, 16, 50272, "relu", attention_dropout=0.0), 2048, 1)
 PUBLISHED = {"titan-rtx": (28.1, 22.7, 48.5), "rtx-2080-ti": (29.7, 23.5, 52.6), "rtx-3090": (16.4, 9.5, 23.3)}

@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from mpipe.files import write_atomically
+from mpipe.utils.files import write_atomically
 
 _TABLES, _VERDICTS = r"\|.*", r"(FAILED|ERROR) .*|\d+ (passed|failed|skipped|error).*"
 _MOST_LINES, _LINES_OF_A_FAILURE, _GRACE_SECONDS = 45, 15, 10
@@ -31,8 +31,8 @@ class Check(NamedTuple):
 
 
 def _tests(name: str, files: str, keywords: str = "") -> Check:
-    paths = [f"tests/test_{each}.py" for each in files.split()]
-    chosen = paths or ["tests", *(f"--ignore=tests/test_{each}.py" for each in _OWN_CHECKS.split())]
+    paths = [f"tests/{each}.py" for each in files.split()]
+    chosen = paths or ["tests", *(f"--ignore=tests/{each}.py" for each in _OWN_CHECKS.split())]
     options = ["-m", "gpu", "-q", "--tb=short", "--numprocesses=4", "--dist=loadfile", "-k", keywords]
     return Check(name, "tests", ["-m", "pytest", *chosen, *options], _VERDICTS)
 
@@ -41,15 +41,16 @@ def _benchmark(name: str, words: str) -> Check:
     return Check(name, "benchmarks", ["-m", *f"benchmarks.{words}".split()], _TABLES, minutes=20)
 
 
-_OWN_CHECKS = "kernels attention kernel_trials fused_training"
+_KERNEL_TESTS = "ops/test_kernels ops/test_attention measure/test_kernel_trials"
+_OWN_CHECKS = f"{_KERNEL_TESTS} runtime/test_fused_training"
 _BIG_RUN = "-m torch.distributed.run --standalone launch/train.py recipe=gpt2_big kernels=fused max_update=8"
 _BRIEFLY = "warmup_updates=4 update_freq=4 no_save=true disable_validation=true save_dir={scratch}"
 CHECKS = [
     Check("doctor", "tests", ["-m", "mpipe", "doctor", "precision=auto"], r".+"),
     Check("gpt2_big", "tests", f"{_BIG_RUN} {_BRIEFLY}".split(), r"(Rank|Predicted|update|Warning).*"),
-    _tests("kernels", "kernels attention kernel_trials"),
-    _tests("training", "fused_training", "not nccl"),
-    _tests("nccl", "doctor equivalence fused_training", "one-card-nccl"),
+    _tests("kernels", _KERNEL_TESTS),
+    _tests("training", "runtime/test_fused_training", "not nccl"),
+    _tests("nccl", "commands/test_doctor runtime/test_equivalence runtime/test_fused_training", "one-card-nccl"),
     _benchmark("gpt2_xl", "one_card gpt2_xl"),
     _benchmark("lora", "one_card qwen2_5_7b_lora"),
     _tests("other-tests", "", "not one-card-nccl"),

@@ -10,14 +10,14 @@ from mpipe.config.recipe import load_recipe
 from mpipe.config.settings import KernelChoice
 from mpipe.hardware.cards import CARDS
 from mpipe.hardware.specs import parse_devices
-from mpipe.job import Job
+from mpipe.jobs.text_job import TextJob
 from mpipe.measure.catalogue import Catalogue, arithmetic_seconds, traits_of, work_seconds
 from mpipe.measure.trace import Tracer
-from mpipe.model.architecture import Architecture, Lora, Rotary, llama, named_architecture
-from mpipe.model.layout import Share
-from mpipe.planner.profile import Probe, Workload
-from mpipe.planner.sorts import count_sorts, width_of
-from mpipe.planning import choose_plan
+from mpipe.model.decoder.architecture import Architecture, Lora, Rotary, llama, named_architecture
+from mpipe.model.spec import Share
+from mpipe.planner.cost.profile import Probe, Workload
+from mpipe.planner.cost.sorts import count_sorts, width_of
+from mpipe.planning.choice import choose_plan
 
 CARD, SAMPLES, LENGTH = "rtx-4090", 4, 1024
 QWEN_1_5B = replace(
@@ -48,7 +48,7 @@ def tokens_per_second(choice: KernelChoice) -> float:
     words += [f"tokens_per_sample={LENGTH}", "batch_size=512", "host_memory=64GiB", f"kernels={choice}"]
     recipe = load_recipe(None, split_words(words, ())[1])
     catalogue = Catalogue(parse_devices(CARD), recipe.settings)
-    return choose_plan(Job(recipe, QWEN_1_5B), catalogue, lambda work: work()).forecast.tokens_per_second
+    return choose_plan(TextJob(recipe, QWEN_1_5B), catalogue, lambda work: work()).forecast.tokens_per_second
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.runs import Outcome, print_header, print_row, train
 from mpipe.hardware.host import release_freed_memory
-from mpipe.sizes import format_bytes
+from mpipe.utils.sizes import format_bytes
 
 DIM, VOCAB, LENGTH = 1600, 50257, 1024
 MODEL = ["recipe=gpt2_xl", "finetune_from_model=null", f"vocab_size={VOCAB}", "dropout=0", "attention_dropout=0"]

@@ -16,7 +16,7 @@ import torch
 from benchmarks.card_peers import FORMS, LORA_RANK, SHAPES, Shape, shape_of
 from benchmarks.large_model import seconds_of
 from benchmarks.runs import print_header, print_row, train
-from mpipe.sizes import format_bytes
+from mpipe.utils.sizes import format_bytes
 
 _UPDATES = 4
 

@@ -5,7 +5,7 @@ import time
 from statistics import median
 
 from benchmarks.runs import print_header, print_row, train
-from mpipe.sizes import format_bytes
+from mpipe.utils.sizes import format_bytes
 
 CPU_MODEL = ["recipe=megatron_small", "decoder_layers=12", "precision=fp32", "max_update=9"]
 CARD_MODEL = ["recipe=gpt2_big", "update_freq=4", "max_update=4", "decoder_layers=24"]

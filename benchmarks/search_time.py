@@ -5,12 +5,12 @@ import time
 from benchmarks.runs import print_header, print_row
 from mpipe.config.recipe import load_recipe
 from mpipe.hardware.specs import parse_devices
-from mpipe.job import Job
+from mpipe.jobs.text_job import TextJob
 from mpipe.measure.catalogue import Catalogue
-from mpipe.planner.costs import Costs
-from mpipe.planner.pipeline import Bindings
-from mpipe.planner.predict import predict
-from mpipe.planner.search import search
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.predict import predict
+from mpipe.planner.search.pipeline import Bindings
+from mpipe.planner.search.search import search
 
 FOUR = "rtx-4090,rtx-3090,a6000,rtx-3060"
 EIGHT = f"{FOUR},a100-40gb,rtx-5090,rtx-4060-ti,h100-80gb"
@@ -25,7 +25,7 @@ CASES = [
 def main() -> None:
     print_header("Recipe", "Devices", "Seconds", "Replicas", "Most stages", "Widest stage", "Tokens/s (estimated)")
     for name, devices in CASES:
-        job, specs = Job.draft(load_recipe(name, {}), resuming=False), parse_devices(devices)
+        job, specs = TextJob.draft(load_recipe(name, {}), resuming=False), parse_devices(devices)
         costs = Costs(Catalogue(specs, job.recipe.settings).survey(job.workload, min(len(specs), 8)), job.workload)
         start = time.perf_counter()
         plan = search(costs, Bindings())

@@ -14,17 +14,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from mpipe.balancing import ADAM_BYTES, layer_counts, real_devices
 from mpipe.config.keys import split_words
 from mpipe.config.recipe import Recipe, load_recipe
-from mpipe.data.collated import Collate, Dataset
+from mpipe.data.batching.collated import Collate, Dataset
 from mpipe.errors import UserError
-from mpipe.layer_job import Ingredients, check_settings, stored_layers
-from mpipe.model.layers import LayerList, Layers, Loss, Value, generators_restored
-from mpipe.model.layout import model_tensors
-from mpipe.model.whole import LanguageModel
-from mpipe.pretrained import pretrained_architecture, pretrained_weights
-from mpipe.script import fit_in_script
+from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
+from mpipe.jobs.sequential_job import Ingredients, check_settings, stored_layers
+from mpipe.model.decoder.whole import LanguageModel
+from mpipe.model.sequential.layers import LayerList, Layers, Loss, Value, generators_restored
+from mpipe.model.spec import model_tensors
+from mpipe.planning.balancing import ADAM_BYTES, layer_counts, real_devices
+from mpipe.training.script import fit_in_script
 
 Devices = str | Sequence[str | int | torch.device]
 

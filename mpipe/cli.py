@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from mpipe import __version__
 from mpipe.errors import SharedError, UserError, describe_os_error, did_you_mean
-from mpipe.runtime.signals import Interrupted, StopRequest, stop_with_launcher
+from mpipe.workers.signals import Interrupted, StopRequest, stop_with_launcher
 
 _ARGUMENTS = {
     "train": ("recipe",),
@@ -88,7 +88,7 @@ def _run(words: list[str], flags: frozenset[str], stop: StopRequest, report: Cal
     arguments, overrides = split_words([word for word in rest if word not in flags], _ARGUMENTS[command])
     recipe = load_recipe(arguments.get("recipe"), overrides)
 
-    from mpipe import commands
+    from mpipe.commands import invocation as commands
 
     return commands.COMMANDS[command](commands.Invocation(words, recipe, arguments, flags, stop, report))
 
@@ -96,7 +96,7 @@ def _run(words: list[str], flags: frozenset[str], stop: StopRequest, report: Cal
 def _report_once(error: UserError, report: Callable[[UserError], None]) -> None:
     spans_machines = os.environ.get("LOCAL_WORLD_SIZE") not in (None, os.environ.get("WORLD_SIZE"))
     if spans_machines and not isinstance(error, SharedError):
-        from mpipe.runtime.launch import tell_other_machines
+        from mpipe.workers.launch import tell_other_machines
 
         tell_other_machines(str(error))
     if "LOCAL_WORLD_SIZE" in os.environ and os.environ.get("LOCAL_RANK") != "0":

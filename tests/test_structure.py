@@ -5,9 +5,9 @@ from graphlib import TopologicalSorter
 
 from tests.support.workers import ROOT
 
-# Each may import only those before it. The modules directly under mpipe/ come last, but for the first five here.
-ORDER = ["errors", "seeds", "sizes", "files", "hub", "config", "hardware", "ops", "model", "data", "interop"]
-ORDER += ["optim", "planner", "checkpoint", "runtime", "measure", "report"]
+# Each may import only those before it. The other modules directly under mpipe/ come last.
+ORDER = ["errors", "utils", "config", "hardware", "ops", "model", "data", "interop", "optim", "planner", "checkpoint"]
+ORDER += ["distributed", "runtime", "measure", "report", "workers", "jobs", "planning", "training", "commands"]
 
 
 def imports():

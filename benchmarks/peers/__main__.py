@@ -20,12 +20,12 @@ from benchmarks.peers.ours import recipe_for
 from benchmarks.peers.rival import start_rivals
 from benchmarks.peers.setting import CARD_SHAPES, CPU_SHAPES, Setting
 from benchmarks.runs import print_header, print_row
+from mpipe.distributed.heartbeat import Heartbeat
+from mpipe.distributed.world import RankInfo, World
 from mpipe.hardware.devices import local_devices, prepare_cuda_environment, take_cores
-from mpipe.runtime.pulse import Pulse
-from mpipe.runtime.signals import StopRequest
-from mpipe.runtime.world import Seat, World
-from mpipe.sizes import format_bytes
-from mpipe.worker import Worker
+from mpipe.utils.sizes import format_bytes
+from mpipe.workers.signals import StopRequest
+from mpipe.workers.worker import Worker
 
 CASES = ("equal", "unequal", "memory")
 # Both budgets together, in bytes a parameter. Adam's state fits the pair but not the larger alone.
@@ -41,7 +41,7 @@ def contest(setting: Setting, case: str, options: argparse.Namespace) -> None:
     take_cores(spec, rank, 2)
     if case == "unequal" and rank:
         start_rivals()
-    world = World(Seat(rank, 2, 0, rank, 2), dist.FileStore(str(setting.folder / f"store-{case}"), 2), Pulse())
+    world = World(RankInfo(rank, 2, 0, rank, 2), dist.FileStore(str(setting.folder / f"store-{case}"), 2), Heartbeat())
     worker = Worker.start(world, spec, recipe, StopRequest())
     backend = "nccl" if worker.transport.uses_nccl((0, 1)) else "gloo"
     groups = [dist.new_group([0, 1], backend=backend)]

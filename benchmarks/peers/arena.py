@@ -13,7 +13,7 @@ from statistics import median
 from benchmarks.peers.breakdown import break_down
 from benchmarks.peers.setting import SAMPLES, Inside, Setting, Update
 from mpipe.hardware.host import release_freed_memory
-from mpipe.worker import Worker
+from mpipe.workers.worker import Worker
 
 
 @dataclass

@@ -9,14 +9,14 @@ import yaml
 from benchmarks.peers.setting import LR, SAMPLES, Inside, Setting, Update
 from mpipe.config.keys import split_words
 from mpipe.config.recipe import Recipe, load_recipe
-from mpipe.data.order import Position
-from mpipe.job import Job
+from mpipe.data.batching.order import Position
+from mpipe.jobs.text_job import TextJob
+from mpipe.planner.cost.simulate import busy_seconds
 from mpipe.planner.plan import Plan
-from mpipe.planner.simulate import busy_seconds
-from mpipe.planning import correction_for
-from mpipe.rehearsal import fit_engine
-from mpipe.startup import load_weights
-from mpipe.worker import Worker
+from mpipe.planning.choice import correction_for
+from mpipe.training.rehearsal import fit_engine
+from mpipe.training.startup import load_weights
+from mpipe.workers.worker import Worker
 
 
 def recipe_for(setting: Setting, words: Sequence[str] = ()) -> Recipe:
@@ -48,7 +48,9 @@ def by_hand(
 
 def mpipe(setting: Setting, worker: Worker, words: Sequence[str], inside: Inside, muted: bool = False) -> Update:
     """If `muted`, nothing is sent, which shows what the machine allows."""
-    job = worker.world.once_a_machine(lambda: Job.draft(recipe_for(setting, words), resuming=False).with_data(print))
+    job = worker.world.once_per_machine(
+        lambda: TextJob.draft(recipe_for(setting, words), resuming=False).with_data(print)
+    )
     planned, engine = fit_engine(worker, job, lambda _: None)
     load_weights(worker, job, engine)
     batch, numbers, correction = job.training.take(Position())[0], count(1), correction_for(planned, job)

@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from mpipe.config.settings import Optimizer
-from mpipe.data.order import Position
-from mpipe.data.tokenizer import RelativeName
+from mpipe.data.batching.order import Position
+from mpipe.data.tokenize.tokenizer import RelativeName
 from mpipe.errors import UserError, first_problem
-from mpipe.interop.base_files import BaseFiles
-from mpipe.model.architecture import Architecture
-from mpipe.model.stack import Stack
+from mpipe.interop.hf.base_files import BaseFiles
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.sequential.description import SequentialModel
 from mpipe.optim.loss_scale import LossScale
-from mpipe.sizes import MIB, format_bytes
+from mpipe.utils.sizes import MIB, format_bytes
 
 FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
@@ -69,7 +69,7 @@ class Manifest(BaseModel):
     valid_loss: float | None = None
     train_loss: float | None = None
     """The mean of the last few updates, or the next one's if that showed the weights to be far worse."""
-    architecture: Architecture | Stack
+    architecture: Architecture | SequentialModel
     steps: dict[str, NonNegativeInt] = {}
     """For a user's layers: the updates in which each parameter has had a gradient."""
     recipe: dict[str, dict[str, Any]]
@@ -86,12 +86,12 @@ class Manifest(BaseModel):
     tensors: dict[str, StoredTensor] = {}
 
     def to_json(self) -> str:
-        document = json.loads(self.model_dump_json())
+        document = json.loads(self.model_dump_json(by_alias=True))
         return json.dumps(document | {_CHECKSUM: _checksum(document)}, separators=(",", ":"))
 
     @property
     def decoder(self) -> Architecture:
-        if isinstance(self.architecture, Stack):
+        if isinstance(self.architecture, SequentialModel):
             raise UserError("That checkpoint holds a model's own layers, which mpipe.load opens, given the layers.")
         return self.architecture
 

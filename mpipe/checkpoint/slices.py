@@ -14,12 +14,12 @@ from torch import Tensor
 
 from mpipe.checkpoint.manifest import DamagedError, Manifest, Slice, read_manifest
 from mpipe.errors import UserError
-from mpipe.files import sync
 from mpipe.hardware.meter import on_host
-from mpipe.model.layout import TensorSpec, model_tensors
+from mpipe.model.spec import TensorSpec, model_tensors
 from mpipe.ops.gradients import is_finite
 from mpipe.optim.footprint import state_shapes
 from mpipe.planner.ownership import Piece
+from mpipe.utils.files import sync
 
 Written = tuple[str, str, Slice]
 """A parameter's name, which of its tensors this is, and the slice."""

@@ -14,7 +14,7 @@ from mpipe.config import fairseq, fairseq_flags
 from mpipe.config.keys import FAIRSEQ, GROUPS, Key, assign, find_key, short_name
 from mpipe.config.settings import Settings
 from mpipe.errors import UserError, did_you_mean
-from mpipe.files import read_yaml
+from mpipe.utils.files import read_yaml
 
 FORMAT_VERSION = 1
 MOST_EXTENDED = 16

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from mpipe.sizes import parse_bytes
+from mpipe.utils.sizes import parse_bytes
 
 Precision = Literal["fp32", "fp16", "bf16"]
 KernelChoice = Literal["auto", "eager", "fused"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from mpipe.sizes import format_bytes
+from mpipe.utils.sizes import format_bytes
 
 
 class MemoryMeter(TorchDispatchMode):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mpipe.errors import UserError, did_you_mean
 from mpipe.hardware.cards import CARDS
-from mpipe.sizes import parse_bytes
+from mpipe.utils.sizes import parse_bytes
 
 MAX_DEVICES = 512
 

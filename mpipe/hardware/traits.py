@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mpipe.config.settings import Precision, Settings
 from mpipe.hardware.kernels import Kernel, Kernels
-from mpipe.sizes import MIB
+from mpipe.utils.sizes import MIB
 
 # Outside torch's allocator, and not there yet when free memory is read: kernels load on first use.
 LATE_DRIVER_BYTES = 384 * MIB

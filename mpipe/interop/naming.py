@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mpipe.errors import UserError
 from mpipe.interop.stores import Store
-from mpipe.model.architecture import Architecture
-from mpipe.model.layout import TensorSpec, model_tensors
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.spec import TensorSpec, model_tensors
 
 
 class Place(NamedTuple):

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 
 from mpipe.config.settings import Precision
-from mpipe.data.samples import Batch, Samples
+from mpipe.data.batching.samples import Batch, Samples
 from mpipe.hardware.device import DTYPES, Device
 from mpipe.hardware.meter import on_host
-from mpipe.model.layout import RECOMPUTABLE, Share, TensorSpec
-from mpipe.model.partners import Partners
-from mpipe.model.units import build_unit, share_rotary_table
+from mpipe.model.decoder.units import build_unit, share_rotary_table
+from mpipe.model.parallel_group import ParallelGroup
+from mpipe.model.spec import RECOMPUTABLE, Share, TensorSpec
 from mpipe.optim.slot import Slot, Step
+from mpipe.planner.cost.profile import Workload
+from mpipe.planner.cost.sorts import CostKey, example_of
 from mpipe.planner.plan import Place
-from mpipe.planner.profile import Workload
-from mpipe.planner.sorts import Sort, example_of
-from mpipe.runtime.optimizer import RankOptimizer
-from mpipe.runtime.parameters import Parameters
 from mpipe.runtime.stage import Parcel, Pass, StageRunner
+from mpipe.runtime.state.optimizer import RankOptimizer
+from mpipe.runtime.state.parameters import Parameters
 
 
 class Reading(NamedTuple):
@@ -36,12 +36,12 @@ class Reading(NamedTuple):
 
 class UnitBench:
     def __init__(
-        self, device: Device, workload: Workload, precision: Precision, sort: Sort, width: int, loss_chunk: int = 0
+        self, device: Device, workload: Workload, precision: Precision, sort: CostKey, width: int, loss_chunk: int = 0
     ) -> None:
         self._device, self._workload, self._sort, self._dtype = device, workload, sort, DTYPES[precision]
         share = Share(range(width), range(width), range(width))
         architecture, name = example_of(workload.decoder, sort)
-        unit = build_unit(name, architecture, share, device.traits.kernels(precision, loss_chunk), Partners())
+        unit = build_unit(name, architecture, share, device.traits.kernels(precision, loss_chunk), ParallelGroup())
         share_rotary_table([unit], workload.tokens_per_sample, device.torch_device)
         Parameters([unit], device, self._dtype, DTYPES[workload.gradient_precision(precision)])
         for parameter in unit.parameters():
@@ -145,5 +145,5 @@ def copy_rate(device: Device, size: int) -> float:
 
 def miniature(workload: Workload) -> Workload:
     """Small enough to run anywhere, for warming up."""
-    architecture = replace(workload.decoder, dim=8, ffn_dim=8, heads=1, vocab_size=8, learned_positions=False)
+    architecture = replace(workload.decoder, dim=8, ffn_dim=8, kv_heads=1, vocab_size=8, learned_positions=False)
     return replace(workload, architecture=architecture, tokens_per_sample=8)

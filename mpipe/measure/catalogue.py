@@ -20,10 +20,9 @@ from mpipe.hardware.traits import (
 )
 from mpipe.measure.probes import deferrable, micro_batch_sizes, plan_probes, widths
 from mpipe.measure.trace import Call, Tracer, Work
-from mpipe.model.layout import count_parameters
+from mpipe.model.spec import count_parameters
 from mpipe.optim.footprint import has_fused_step
-from mpipe.planner.plan import Plan
-from mpipe.planner.profile import (
+from mpipe.planner.cost.profile import (
     ITEM_BYTES,
     UNMEASURED_HOST,
     Deferral,
@@ -35,8 +34,9 @@ from mpipe.planner.profile import (
     UnitCost,
     Workload,
 )
-from mpipe.planner.sorts import count_sorts
-from mpipe.sizes import GIB, MIB
+from mpipe.planner.cost.sorts import count_sorts
+from mpipe.planner.plan import Plan
+from mpipe.utils.sizes import GIB, MIB
 
 # Fractions of a card's best rates that real kernels reach, and the cost of launching one from Python.
 _PRODUCT_EFFICIENCY, _ATTENTION_EFFICIENCY, _BANDWIDTH_EFFICIENCY = 0.85, 0.35, 0.75

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from mpipe.config.settings import Optimizer
 from mpipe.hardware.kernels import Kernel, Kernels
-from mpipe.model.architecture import Rotary
-from mpipe.model.layout import TensorSpec
-from mpipe.model.partners import Partners
-from mpipe.model.positions import RotaryTable
+from mpipe.model.decoder.architecture import Rotary
+from mpipe.model.decoder.positions import RotaryTable
+from mpipe.model.parallel_group import ParallelGroup
+from mpipe.model.spec import TensorSpec
 from mpipe.ops.activation import Name
 from mpipe.ops.interface import Ops
 from mpipe.ops.loss import cross_entropy_
@@ -125,7 +125,7 @@ class Cases:
 
         def run(kernels: Kernels) -> list[Tensor]:
             own = logits.clone()
-            loss = cross_entropy_(own, targets, vocab, 128.0, Partners(), kernels)
+            loss = cross_entropy_(own, targets, vocab, 128.0, ParallelGroup(), kernels)
             return [loss, own]
 
         return run

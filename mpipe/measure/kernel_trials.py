@@ -14,15 +14,15 @@ from torch import Tensor
 
 from mpipe import ops
 from mpipe.config.settings import KernelChoice, Precision
-from mpipe.data.cache import cache_entry
+from mpipe.data.store.cache import cache_entry
+from mpipe.distributed.world import World
 from mpipe.errors import UserError
-from mpipe.files import building_folder
 from mpipe.hardware.device import DTYPES, Device
 from mpipe.hardware.kernels import TRITON_KERNELS, Kernel, Kernels
 from mpipe.measure.kernel_cases import FULL, INTERPRETED, QUARTER, Case, Cases
 from mpipe.ops.launch import add_partial_sums_
-from mpipe.runtime.world import World
-from mpipe.sizes import GIB
+from mpipe.utils.files import building_folder
+from mpipe.utils.sizes import GIB
 
 # Where cuDNN cannot run, torch falls back in silence, and noise alone would decide.
 _LEAST_SPEED_UP: dict[Kernel, float] = {"cudnn_attention": 1.05}
@@ -52,7 +52,7 @@ class Verdicts(NamedTuple):
 
 def choose_on_every_rank(world: World, device: Device, precision: Precision, choice: KernelChoice) -> list[Verdicts]:
     """Of the ranks on one card, one goes first and the rest find its answers. Together they would time each other."""
-    cards = world.gather((world.seat.machine, device.card))
+    cards = world.gather((world.rank_info.machine, device.card))
     is_first = device.card is None or cards.index(cards[world.rank]) == world.rank
     first = world.each(lambda: choose_kernels(device, precision, choice) if is_first else None)[world.rank]
     return world.each(lambda: first or choose_kernels(device, precision, choice))

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from mpipe.data.collated import Pair
+from mpipe.data.batching.collated import Pair
 from mpipe.errors import UserError
 from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.device import Device
 from mpipe.hardware.meter import on_host
 from mpipe.hardware.specs import DeviceSpec
-from mpipe.model.layer_unit import LayerUnit
-from mpipe.model.layers import Layers, Loss, Value, mapped, seed_all, tensors_of
-from mpipe.model.stack import Layer, Stack
-from mpipe.planner.profile import UnitCost
+from mpipe.model.sequential.description import Layer, SequentialModel
+from mpipe.model.sequential.layers import Layers, Loss, Value, mapped, seed_all, tensors_of
+from mpipe.model.sequential.unit import LayerUnit
+from mpipe.planner.cost.profile import UnitCost
 
 # A layer is run again, with other random numbers, while some parameter has had no gradient.
 _MOST_TRIES = 24
@@ -69,14 +69,14 @@ def survey(
     return results
 
 
-def merged(surveys: Sequence[Sequence[Surveyed]]) -> Stack:
+def merged(surveys: Sequence[Sequence[Surveyed]]) -> SequentialModel:
     """What any device has seen."""
     fields = ("input_bytes", "output_bytes", "keeps_state", "changes_input", "passes_input")
     layers = (
         replace(alike[0].layer, **{field: max(getattr(each.layer, field) for each in alike) for field in fields})
         for alike in zip(*surveys)
     )
-    return Stack(tuple(layers))
+    return SequentialModel(tuple(layers))
 
 
 class _Bench:

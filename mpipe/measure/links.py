@@ -7,12 +7,12 @@ from itertools import combinations
 
 import torch
 
+from mpipe.distributed.link_check import expect, try_links
+from mpipe.distributed.transport import Transport
+from mpipe.distributed.world import World
 from mpipe.hardware.device import Device
-from mpipe.planner.profile import Link
+from mpipe.planner.cost.profile import Link
 from mpipe.planner.routes import Ranks
-from mpipe.runtime.link_check import expect, try_links
-from mpipe.runtime.transport import Transport
-from mpipe.runtime.world import World
 
 # Some faults of consumer cards show only in large messages.
 _SMALL_ELEMENTS, _LARGE_ELEMENTS = 16, 2**20
@@ -23,7 +23,7 @@ Pair = tuple[int, int]
 
 def measure_links(world: World, transport: Transport, device: Device) -> dict[Pair, Link]:
     """Every pair within a machine is measured, and one pair for each two machines."""
-    machines = world.gather(world.seat.machine)
+    machines = world.gather(world.rank_info.machine)
     stands_for = {pair: _representative(pair, machines) for pair in combinations(range(world.size), 2)}
     transport.open(stands_for.values())
     own = try_links(world, device, stands_for.values(), partial(_measure_pair, transport, device), transport.uses_nccl)

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from mpipe.config.settings import Settings
+from mpipe.distributed.transport import Transport
+from mpipe.distributed.world import World
 from mpipe.hardware import host
 from mpipe.hardware.device import Device
 from mpipe.hardware.host import share_of_memory
@@ -14,13 +16,11 @@ from mpipe.measure.links import measure_links
 from mpipe.measure.pooling import pool_timings
 from mpipe.measure.probes import plan_probes
 from mpipe.measure.profiler import Profiler
+from mpipe.planner.cost.profile import UNMEASURED_HOST, DeviceProfile, Probe, Profile, UnitCost, Workload
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan import Plan
-from mpipe.planner.profile import UNMEASURED_HOST, DeviceProfile, Probe, Profile, UnitCost, Workload
 from mpipe.planner.routes import routes
-from mpipe.runtime.transport import Transport
-from mpipe.runtime.world import World
-from mpipe.sizes import MIB
+from mpipe.utils.sizes import MIB
 
 # What a worker takes later: the logs' libraries, gloo's buffers and the code of kernels.
 _PROCESS_GROWTH_BYTES = 48 * MIB
@@ -34,9 +34,9 @@ class LiveDevices:
         self._options = settings.parallel
         self.labels, traits = zip(*world.gather((device.spec.label, device.traits)))
         self.precisions = choose_precisions(traits, settings)
-        world.pulse.begin("trying the kernels")
+        world.heartbeat.begin("trying the kernels")
         self.verdicts = choose_on_every_rank(world, device, self.precisions[world.rank], settings.common.kernels)
-        world.pulse.begin("start-up")
+        world.heartbeat.begin("start-up")
         # The ranks of a stage all-reduce once for each chunk of the loss, so a card beside a CPU takes the CPU's.
         chunks = min(each.loss_chunks for each in traits)
         self.traits = [replace(own, fused=its.kept, loss_chunks=chunks) for own, its in zip(traits, self.verdicts)]
@@ -57,7 +57,7 @@ class LiveDevices:
             self.budgets[rank],
             chunk_elements=device.traits.chunk_elements,
             alignment=device.traits.alignment,
-            machine=self._world.seat.machine,
+            machine=self._world.rank_info.machine,
             is_cpu=device.card is None,
             process_bytes=host.resident_bytes() + _PROCESS_GROWTH_BYTES,
             host=UNMEASURED_HOST if device.can_offload else None,
@@ -98,7 +98,7 @@ class LiveDevices:
     def _allowance(self) -> int:
         """Workers on one card, or on one machine's CPU, share its free memory."""
         world, device = self._world, self._device
-        pool = (world.seat.machine, device.card)
+        pool = (world.rank_info.machine, device.card)
         sharers = {
             rank: user
             for rank, user in enumerate(world.gather((pool, device.free_bytes(), device.spec.cap)))

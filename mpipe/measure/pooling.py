@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from mpipe.planner.profile import DeviceProfile, UnitCost
+from mpipe.planner.cost.profile import DeviceProfile, UnitCost
 
 _MOST_SCATTER = 0.25
 

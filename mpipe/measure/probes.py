@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable
 
-from mpipe.model.architecture import Architecture
-from mpipe.model.layout import RECOMPUTABLE, Model, Share
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.spec import RECOMPUTABLE, Model, Share
+from mpipe.planner.cost.profile import Probe, Workload
+from mpipe.planner.cost.sorts import CostKey, kind_of_sort, sorts_of, width_of
 from mpipe.planner.plan import Plan
-from mpipe.planner.profile import Probe, Workload
-from mpipe.planner.sorts import Sort, kind_of_sort, sorts_of, width_of
 
 # No device gains from more tokens than this at once.
 _MOST_TOKENS = 2**14
@@ -21,7 +21,7 @@ def micro_batch_sizes(workload: Workload) -> list[int]:
     return [size for size in sizes if size == 1 or size * workload.tokens_per_sample <= _MOST_TOKENS]
 
 
-def widths(architecture: Architecture, sort: Sort, partners: int) -> list[int]:
+def widths(architecture: Architecture, sort: CostKey, partners: int) -> list[int]:
     """The whole, and the shares between which those of so many partners are interpolated."""
     whole = width_of(Share.whole(architecture), sort)
     fractions = [1] if partners == 1 else [1, 2, 4 * partners]

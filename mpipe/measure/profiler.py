@@ -15,10 +15,10 @@ from mpipe.config.settings import Precision
 from mpipe.hardware.device import Device
 from mpipe.measure.bench import Reading, StepBench, UnitBench, copy_rate, miniature
 from mpipe.measure.probes import deferrable, micro_batch_sizes, widths
-from mpipe.model.layout import count_parameters, unit_names
+from mpipe.model.spec import count_parameters, unit_names
+from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Probe, UnitCost, Workload
+from mpipe.planner.cost.sorts import CostKey, count_sorts, kind_of_sort
 from mpipe.planner.plan import Place
-from mpipe.planner.profile import Deferral, DeviceProfile, HostCosts, Probe, UnitCost, Workload
-from mpipe.planner.sorts import Sort, count_sorts, kind_of_sort
 
 # A device that needs this long for one unit on so many tokens is saturated, and a larger micro-batch gains nothing.
 _SATURATED_SECONDS, _SATURATED_TOKENS = 0.03, 1024
@@ -118,7 +118,7 @@ class Profiler:
         if wanted:
             gc.collect()
 
-    def _defer(self, sort: Sort, width: int, probes: Iterable[Probe]) -> None:
+    def _defer(self, sort: CostKey, width: int, probes: Iterable[Probe]) -> None:
         """The share hardly varies with the micro-batch, so each size gets the median, which is less noisy."""
         shares, sizes = [], {}
         try:
@@ -143,7 +143,7 @@ class Profiler:
             deferrals=dict(self._deferrals),
         )
 
-    def _measure(self, sort: Sort, width: int, sizes: list[int], stop_early: bool, loss_chunk: int = 0) -> int:
+    def _measure(self, sort: CostKey, width: int, sizes: list[int], stop_early: bool, loss_chunk: int = 0) -> int:
         """Returns how many of the sizes it measured."""
         measured = 0
         try:

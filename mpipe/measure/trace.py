@@ -16,7 +16,7 @@ from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import Traits
 from mpipe.measure.bench import UnitBench
 from mpipe.ops.launch import Launch, intercepting
-from mpipe.planner.profile import Probe, Workload
+from mpipe.planner.cost.profile import Probe, Workload
 
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.addmm_, _aten.bmm)

@@ -10,7 +10,7 @@ from mpipe.config.settings import Optimizer
 from mpipe.ops.adam import AdamStep, eager_adam_, fused_adam_
 from mpipe.optim.footprint import momentum
 from mpipe.optim.slot import Slot, Step
-from mpipe.seeds import derive_seed
+from mpipe.utils.seeds import derive_seed
 
 
 class ElementwiseRule:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from mpipe.config.settings import Optimizer
 from mpipe.hardware.kernels import Kernel
-from mpipe.model.layout import TensorSpec
+from mpipe.model.spec import TensorSpec
 
 
 def momentum(options: Optimizer) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpipe.config.settings import Optimizer
-from mpipe.model.layout import TensorSpec
+from mpipe.model.spec import TensorSpec
 from mpipe.optim.footprint import state_shapes
 
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
-from mpipe.planner.costs import Costs
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.predict import predict, predicted_spans, replica_seconds, update_seconds
+from mpipe.planner.cost.simulate import busy_seconds
 from mpipe.planner.plan import Plan, apportion_to_all
-from mpipe.planner.predict import predict, predicted_spans, replica_seconds, update_seconds
-from mpipe.planner.simulate import busy_seconds
 
 _UPDATES = 9
 _WORTHWHILE_GAIN = 0.98

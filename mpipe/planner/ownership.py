@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from mpipe.model.layout import Model, TensorSpec, kind_of, model_tensors, unit_names, unit_tensors
+from mpipe.model.spec import Model, TensorSpec, kind_of, model_tensors, unit_names, unit_tensors
 from mpipe.planner.plan import Plan
 
 

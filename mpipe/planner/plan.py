@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from mpipe.model.layout import Share
+from mpipe.model.spec import Share
 
 
 @dataclass(frozen=True)

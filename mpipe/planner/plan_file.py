@@ -8,16 +8,17 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from mpipe.errors import UserError, did_you_mean, first_problem
-from mpipe.files import read_yaml
-from mpipe.model.layout import Model, Share, can_recompute, can_stream, count_parameters, unit_names
-from mpipe.model.stack import Stack
-from mpipe.planner.costs import Costs
+from mpipe.model.sequential.description import SequentialModel
+from mpipe.model.spec import Model, Share, can_recompute, can_stream, count_parameters, unit_names
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.predict import Forecast
 from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage
-from mpipe.planner.predict import Forecast
+from mpipe.utils.files import read_yaml
 
 FORMAT_VERSION = 2
 """Version 1 has no `loss_chunk` and no `kernels`, and is read as it is."""
 _AXES = ("heads", "ffn", "vocab")
+"""A file has these names for the fields of a `Share`."""
 _Range = tuple[NonNegativeInt, NonNegativeInt]
 
 
@@ -106,7 +107,7 @@ def to_document(plan: Plan, forecast: Forecast, costs: Costs) -> dict[str, Any]:
         if len(plan.replicas) > 1:
             entry["replica"] = plan.replicas.index(replica)
         if len(stage.shards) > 1:
-            entry["share"] = {axis: [part.start, part.stop] for axis, part in vars(shard.share).items()}
+            entry["share"] = {axis: [part.start, part.stop] for axis, part in zip(_AXES, shard.share)}
     return {
         "format_version": FORMAT_VERSION,
         "fits": forecast.fits,
@@ -162,7 +163,7 @@ def _plan(document: _Document, architecture: Model) -> Plan:
         )
     for replica in replicas:
         for stage in replica.stages:
-            if stage.deferred and (isinstance(architecture, Stack) or not replica.can_defer(stage)):
+            if stage.deferred and (isinstance(architecture, SequentialModel) or not replica.can_defer(stage)):
                 raise ValueError(
                     f"rank {stage.ranks[0]} cannot defer weight gradients with streamed units, a group_size above 1 "
                     "or your own layers. Set its deferred to 0"
@@ -223,9 +224,8 @@ def _shards(unit: str, holders: dict[int, _RankEntry], architecture: Model) -> t
         Shard(rank, Share(*(range(*getattr(entry.share, axis)) for axis in _AXES)) if entry.share else whole, chunk)
         for rank, entry in holders.items()
     )
-    for axis in _AXES:
-        reached, total = 0, len(getattr(whole, axis))
-        parts = sorted((getattr(shard.share, axis) for shard in shards), key=lambda part: part.start)
+    for axis, everything, *held in zip(_AXES, whole, *(shard.share for shard in shards)):
+        reached, total, parts = 0, len(everything), sorted(held, key=lambda part: part.start)
         for part in [*parts, range(total, total + 1)]:
             if part.start != reached or not part:
                 fault = "an empty share" if not part else "a gap" if part.start > reached else "an overlap"

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from mpipe.errors import CONTROL_CHARACTER, escaped
 from mpipe.report.metrics import UpdateRecord, perplexity
-from mpipe.sizes import format_bytes
+from mpipe.utils.sizes import format_bytes
 
 _PLAIN_SILENCE_SECONDS = 15
 

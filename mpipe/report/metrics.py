@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpipe.files import write_atomically
+from mpipe.utils.files import write_atomically
 
 
 class UpdateRecord(NamedTuple):
@@ -49,7 +49,7 @@ class Metrics:
                     kept.append(line + "\n")
         write_atomically(path, "".join(kept))
         self._file, self._unwritten = path.open("ab", buffering=0), b""
-        self._board: SummaryWriter | None = SummaryWriter(
+        self._heartbeats: SummaryWriter | None = SummaryWriter(
             str(run_folder / "tensorboard"), purge_step=resumed_at and resumed_at + 1, flush_secs=10
         )
 
@@ -101,7 +101,7 @@ class Metrics:
 
     def _draw(self, method: str, *arguments: object) -> None:
         try:
-            if self._board:
-                getattr(self._board, method)(*arguments)
+            if self._heartbeats:
+                getattr(self._heartbeats, method)(*arguments)
         except OSError:
-            self._board = None  # Its writing thread has ended.
+            self._heartbeats = None  # Its writing thread has ended.

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from mpipe.model.layout import unit_names
-from mpipe.planner.costs import Costs
+from mpipe.model.spec import unit_names
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.predict import Forecast, Memory, predicted_spans
+from mpipe.planner.cost.simulate import Span
 from mpipe.planner.plan import Plan
-from mpipe.planner.predict import Forecast, Memory, predicted_spans
-from mpipe.planner.simulate import Span
 from mpipe.report.metrics import Curves
 from mpipe.report.plan_table import describe_plan
-from mpipe.sizes import format_bytes
+from mpipe.utils.sizes import format_bytes
 
 _WIDTH, _LEFT, _RIGHT, _ROW, _BAR = 960, 190, 800, 30, 22
 _MOST_SPANS, _MOST_POINTS = 400, 600

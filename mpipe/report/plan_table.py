@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from mpipe.model.layout import Model, Share, count_parameters, unit_names
-from mpipe.planner.costs import Costs
+from mpipe.model.spec import Model, Share, count_parameters, unit_names
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.predict import Forecast, Memory
 from mpipe.planner.plan import Plan, Replica, Residency, Shard
-from mpipe.planner.predict import Forecast, Memory
-from mpipe.sizes import format_bytes
+from mpipe.utils.sizes import format_bytes
 
 
 def describe_plan(plan: Plan, forecast: Forecast, costs: Costs) -> str:
@@ -103,7 +103,7 @@ def _offloaded(residency: Residency) -> str:
 
 
 def _share(shard: Shard) -> str:
-    return f"{len(shard.share.heads)} heads, {len(shard.share.ffn)} ffn, {len(shard.share.vocab)} vocab"
+    return f"{len(shard.share.kv_heads)} heads, {len(shard.share.ffn)} ffn, {len(shard.share.vocab)} vocab"
 
 
 def _spans(units: Sequence[str], model: Sequence[str]) -> str:

@@ -11,33 +11,33 @@ import torch
 from torch import Tensor
 
 from mpipe.config.settings import Precision
-from mpipe.data.collated import Batches
-from mpipe.data.samples import Batch, Samples
+from mpipe.data.batching.collated import Batches
+from mpipe.data.batching.samples import Batch, Samples
+from mpipe.distributed.gradient_reduction import GradientReduction
+from mpipe.distributed.tensor_parallel import TensorParallelGroup
+from mpipe.distributed.transport import Transport
+from mpipe.distributed.world import World
 from mpipe.hardware.device import DTYPES, Device
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.meter import on_host
-from mpipe.model.decoding import Cache
-from mpipe.model.layout import Share
-from mpipe.model.partners import Partners
-from mpipe.model.stack import Stack
-from mpipe.model.units import share_rotary_table
+from mpipe.model.decoder.decoding import Cache
+from mpipe.model.decoder.units import share_rotary_table
+from mpipe.model.parallel_group import ParallelGroup
+from mpipe.model.sequential.description import SequentialModel
+from mpipe.model.spec import Share
 from mpipe.optim.slot import Step
+from mpipe.planner.cost.profile import Workload
+from mpipe.planner.cost.simulate import Span
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan import Plan, Replica
-from mpipe.planner.profile import Workload
 from mpipe.planner.schedule import lead
-from mpipe.planner.simulate import Span
 from mpipe.runtime.executor import Executor
-from mpipe.runtime.layer_state import LayerState
-from mpipe.runtime.optimizer import RankOptimizer
-from mpipe.runtime.parameters import Parameters
-from mpipe.runtime.sharing import Sharing
 from mpipe.runtime.stage import Pass
-from mpipe.runtime.streaming import AnyUnit
-from mpipe.runtime.tensor_parallel import TensorParallel
-from mpipe.runtime.transport import Transport
-from mpipe.runtime.world import World
-from mpipe.seeds import derive_seed
+from mpipe.runtime.state.optimizer import RankOptimizer
+from mpipe.runtime.state.parameters import Parameters
+from mpipe.runtime.state.prefetch import AnyUnit
+from mpipe.runtime.state.update_state import LayerState
+from mpipe.utils.seeds import derive_seed
 
 Progress = Callable[[float], None]
 
@@ -68,7 +68,7 @@ class Engine:
         self,
         plan: Plan,
         workload: Workload,
-        build_unit: Callable[[str, Share, torch.dtype, Kernels, Partners], AnyUnit],
+        build_unit: Callable[[str, Share, torch.dtype, Kernels, ParallelGroup], AnyUnit],
         precisions: Sequence[Precision],
         world: World,
         transport: Transport,
@@ -86,7 +86,7 @@ class Engine:
         for replica, stage, shard in plan.placements():
             if shard.rank == world.rank:
                 self._replica = replica
-                partners = TensorParallel(transport, stage.ranks) if len(stage.shards) > 1 else Partners()
+                partners = TensorParallelGroup(transport, stage.ranks) if len(stage.shards) > 1 else ParallelGroup()
                 kernels = device.traits.kernels(precision, shard.loss_chunk)
                 built = [build_unit(name, shard.share, DTYPES[precision], kernels, partners) for name in stage.units]
                 units[replica.stages.index(stage)] = built
@@ -95,16 +95,26 @@ class Engine:
         gradient_dtype, residency = DTYPES[workload.gradient_precision(precision)], plan.residency(world.rank)
         stored, model = [DTYPES[workload.weight_precision(each)] for each in precisions], workload.architecture
         self.parameters = Parameters(self.units, device, stored[world.rank], gradient_dtype, residency)
-        self.layer_state = LayerState(model, self.parameters.by_name, world) if isinstance(model, Stack) else None
-        streamer = self.parameters.streamer
+        self.layer_state = (
+            LayerState(model, self.parameters.by_name, world) if isinstance(model, SequentialModel) else None
+        )
+        prefetcher = self.parameters.prefetcher
         self._executor = (
-            Executor(self._replica, model, units, streamer, transport, device, dtypes, should_stop)
+            Executor(self._replica, model, units, prefetcher, transport, device, dtypes, should_stop)
             if self._replica
             else None
         )
         owned = [piece for piece in self.pieces if piece.owner == world.rank]
         self.parameters.own(owned, workload.optimizer, DTYPES[workload.master_precision(precision)])
-        self._sharing = Sharing(self.pieces, self.parameters, transport, device, stored, workload.bucket_elements)
+        self._sharing = GradientReduction(
+            self.pieces,
+            self.parameters.weight,
+            self.parameters.gradient,
+            transport,
+            device,
+            stored,
+            workload.bucket_elements,
+        )
         self._optimizer = RankOptimizer(self.parameters.slots_by_place(), workload, device)
 
     def rehearse(self) -> None:
@@ -138,7 +148,7 @@ class Engine:
             self.layer_state.begin_update()
         loss = self._run(batch, seed, loss_scale, True, progress)
         with self._on_card("summing the gradients"):
-            self._sharing.sum_gradients()
+            self._sharing.reduce_gradients()
             squared = self._optimizer.squared_gradient_norm()
         stopped, losses, squares = self._world.gather_numbers([loss is None, loss or 0.0, squared])
         if self.layer_state and (any(stopped) or not math.isfinite(sum(squares) + sum(losses))):
@@ -177,22 +187,22 @@ class Engine:
         return self._executor.spans() if self._executor else []
 
     def synchronize(self) -> None:
-        with self._world.pulse.waiting("waiting for its card"):
+        with self._world.heartbeat.waiting("waiting for its card"):
             self._device.synchronize()
 
     def step(self, update: int, lr: float, gradient_factor: float, seed: int) -> None:
-        self._world.pulse.beat("the optimizer's step")
+        self._world.heartbeat.beat("the optimizer's step")
         counts = self.layer_state.count_step() if self.layer_state else None
         self._optimizer.step(Step(update, lr, gradient_factor, derive_seed(seed, "rounding", self._world.rank), counts))
-        self.hand_out_weights()
+        self.broadcast_weights()
 
-    def hand_out_weights(self) -> None:
+    def broadcast_weights(self) -> None:
         with self._on_card("handing out the weights"):
-            self._sharing.hand_out_weights()
+            self._sharing.broadcast_weights()
 
     def _on_card(self, action: str) -> AbstractContextManager[None]:
         """A thread that waits for its card spins, which must not pass for progress."""
-        return self._world.pulse.waiting(action) if self._device.card else nullcontext()
+        return self._world.heartbeat.waiting(action) if self._device.card else nullcontext()
 
     def evaluate(self, batch: Batch | Batches, progress: Progress) -> float | None:
         """Nats a token, or None if a rank was asked to stop."""

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpipe.distributed.transport import Transfer, Transport
 from mpipe.hardware.device import Device
-from mpipe.model.layout import Model, runs_backward
-from mpipe.model.stack import Stack
-from mpipe.model.units import Unit
+from mpipe.model.decoder.units import Unit
+from mpipe.model.sequential.description import SequentialModel
+from mpipe.model.spec import Model, runs_backward
+from mpipe.planner.cost.simulate import Span
 from mpipe.planner.plan import Replica
 from mpipe.planner.routes import handovers
 from mpipe.planner.schedule import PASSES, Action, Op, evaluation_actions, training_actions
-from mpipe.planner.simulate import Span
-from mpipe.runtime.couriers import Arrival, Courier, Described, HiddenStates
+from mpipe.runtime.channels import Arrival, Channel, Described, HiddenStates
 from mpipe.runtime.layer_stage import LayerRunner
 from mpipe.runtime.stage import Member, Parcel, Pass, StageRunner
-from mpipe.runtime.streaming import Streamer, Visit
-from mpipe.runtime.transport import Transfer, Transport
+from mpipe.runtime.state.prefetch import Prefetcher, Visit
 
 _Key = tuple[int, int, int]
 """A message's source stage, destination stage and group."""
@@ -43,7 +43,7 @@ class Executor:
         replica: Replica,
         architecture: Model,
         units: Mapping[int, Sequence[Any]],
-        streamer: Streamer,
+        prefetcher: Prefetcher,
         transport: Transport,
         device: Device,
         dtypes: Sequence[torch.dtype],
@@ -51,12 +51,12 @@ class Executor:
     ) -> None:
         """`units` has this rank's by the index of their stage, and `dtypes` the type that each rank computes in."""
         self._replica, self._transport, self._device, self._dtypes = replica, transport, device, dtypes
-        self._streamer, self._should_stop = streamer, should_stop
+        self._prefetcher, self._should_stop = prefetcher, should_stop
         ends = (transport, device.torch_device, dtypes[transport.rank])
-        self._courier: Courier = (
-            Described(*ends) if isinstance(architecture, Stack) else HiddenStates(*ends, architecture.dim)
+        self._courier: Channel = (
+            Described(*ends) if isinstance(architecture, SequentialModel) else HiddenStates(*ends, architecture.dim)
         )
-        runner = LayerRunner if isinstance(architecture, Stack) else StageRunner
+        runner = LayerRunner if isinstance(architecture, SequentialModel) else StageRunner
         self._runners: dict[int, Any] = {
             index: runner(own, replica.stages[index].recompute, device, self._around_unit)
             for index, own in units.items()
@@ -90,7 +90,7 @@ class Executor:
         )
         done, self._origin, self._marks = count(1), self._device.mark_time(), []
         self._on_unit, self._abandoned = lambda: on_progress(next(done) / visits / len(groups)), False
-        with self._computing(), self._streamer.serving(self._visits(len(groups), training), training):
+        with self._computing(), self._prefetcher.serving(self._visits(len(groups), training), training):
             for op, stage, index in self._actions(len(groups), training):
                 if op in (Op.SEND_OUTPUT, Op.SEND_GRADIENT):
                     self._transfer((stage, stage + 1 if op is Op.SEND_OUTPUT else stage - 1, index), groups[index])
@@ -113,7 +113,7 @@ class Executor:
 
     def _computing(self) -> AbstractContextManager[None]:
         """A card's work queues up behind NCCL's, so any launch may turn out to be a wait for another rank."""
-        return self._transport.pulse.waiting("computing") if self._device.card else nullcontext()
+        return self._transport.heartbeat.waiting("computing") if self._device.card else nullcontext()
 
     def _actions(self, groups: int, training: bool) -> Iterator[Action]:
         """Stages before the first that learns get no gradients."""
@@ -172,13 +172,13 @@ class Executor:
             if self.failures is None or len(self._partners) > 1 or isinstance(error, torch.AcceleratorError):
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the pass's tensors.
-            self.failures.append((error, str(self._transport.pulse)))
+            self.failures.append((error, str(self._transport.heartbeat)))
             self._abandoned = True
 
     @contextmanager
     def _around_unit(self, unit: Unit) -> Iterator[None]:
-        self._transport.pulse.beat(f"{self._doing} of {unit.name}")
-        with self._streamer.visiting(unit):
+        self._transport.heartbeat.beat(f"{self._doing} of {unit.name}")
+        with self._prefetcher.visiting(unit):
             yield
         self._after_unit()
 

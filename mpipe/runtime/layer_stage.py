@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from mpipe.data.collated import Batches
+from mpipe.data.batching.collated import Batches
 from mpipe.hardware.device import Device
-from mpipe.model.layer_unit import LayerUnit
-from mpipe.model.layers import Value, mapped, seed_all, tensors_of
+from mpipe.model.sequential.layers import Value, mapped, seed_all, tensors_of
+from mpipe.model.sequential.unit import LayerUnit
 from mpipe.ops.gradients import is_finite
 from mpipe.runtime.stage import Member, Pass
-from mpipe.seeds import derive_seed
+from mpipe.utils.seeds import derive_seed
 
 Gradients = tuple[Tensor | None, ...]
 """One for each tensor of a value. None is no gradient, which an optimizer does not treat as it does zeros."""

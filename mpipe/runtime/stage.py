@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from mpipe.data.collated import Batches
-from mpipe.data.samples import Batch
+from mpipe.data.batching.collated import Batches
+from mpipe.data.batching.samples import Batch
 from mpipe.hardware.device import Device
-from mpipe.model.decoding import Cache, decode
-from mpipe.model.layout import runs_backward
-from mpipe.model.units import Embedding, Head, Unit
+from mpipe.model.decoder.decoding import Cache, decode
+from mpipe.model.decoder.units import Embedding, Head, Unit
+from mpipe.model.spec import runs_backward
 from mpipe.ops.gradients import Product, is_finite
-from mpipe.seeds import derive_seed
+from mpipe.utils.seeds import derive_seed
 
 
 class Parcel:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mpipe.config.keys import split_words
 from mpipe.config.recipe import load_recipe
-from mpipe.job import Job
+from mpipe.jobs.text_job import TextJob
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 DATA_BIN, LEGACY_DATA_BIN = FIXTURES / "fairseq-data-bin", FIXTURES / "fairseq-data-bin-legacy"
@@ -20,7 +20,7 @@ def expected_items(folder=DATA_BIN):
 
 def job_for(*words, evaluating=False, say=lambda _: None):
     recipe = load_recipe("tiny", split_words(list(map(str, words)), ())[1])
-    return (Job.for_inference(recipe) if evaluating else Job.draft(recipe, resuming=False)).with_data(say)
+    return (TextJob.for_inference(recipe) if evaluating else TextJob.draft(recipe, resuming=False)).with_data(say)
 
 
 def joined(lists):

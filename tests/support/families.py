@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 
 from mpipe.hardware.kernels import Kernels
-from mpipe.model.layout import Share, unit_names
-from mpipe.model.partners import Partners
-from mpipe.model.units import build_unit
-from mpipe.pretrained import pretrained_architecture, pretrained_weights
+from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
+from mpipe.model.decoder.units import build_unit
+from mpipe.model.parallel_group import ParallelGroup
+from mpipe.model.spec import Share, unit_names
 from tests.support.oracle import VOCAB
 
 LAYERS, FFN, WINDOW = 2, 40, 5
@@ -75,7 +75,7 @@ def build(architecture, source, share=None, partners=None, dtype=torch.float32, 
     """The units in order, in evaluation mode. A tied matrix is one parameter."""
     share, parameters = share or Share.whole(architecture), {}
     names = unit_names(architecture)
-    units = [build_unit(name, architecture, share, kernels or Kernels(), partners or Partners()) for name in names]
+    units = [build_unit(name, architecture, share, kernels or Kernels(), partners or ParallelGroup()) for name in names]
     for unit in units:
         for spec in unit.specs:
             values = source.read(spec, spec.rows(unit.part)).to(dtype, copy=True).contiguous()

@@ -18,20 +18,22 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from mpipe import run_folder, trainer
 from mpipe.checkpoint import slices
-from mpipe.checkpoint.shelf import Shelf
+from mpipe.checkpoint.directory import CheckpointDirectory
+from mpipe.distributed import link_check
+from mpipe.distributed.gradient_reduction import GradientReduction
+from mpipe.distributed.transport import Transfer, Transport
 from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.cuda import CudaDevice
 from mpipe.hardware.meter import on_host
-from mpipe.journal import Journal
 from mpipe.measure import kernel_trials, live
 from mpipe.ops import gradients, launch, linear, loss
-from mpipe.planner import correction, search
-from mpipe.runtime import executor, link_check, stage
+from mpipe.planner import correction
+from mpipe.planner.search import search
+from mpipe.runtime import executor, stage
 from mpipe.runtime.engine import Engine
-from mpipe.runtime.sharing import Sharing
-from mpipe.runtime.transport import Transfer, Transport
+from mpipe.training import run_folder, trainer
+from mpipe.training.run_logger import RunLogger
 
 
 @contextmanager
@@ -141,7 +143,9 @@ def overflow(rank, stop, bad_rank, attempts):
             grads[:] = [real(parameter)]
         return real(parameter)
 
-    return _wrapped(rank == bad_rank, (Sharing, "sum_gradients", poisoned), (gradients, "gradient_of", noted))
+    return _wrapped(
+        rank == bad_rank, (GradientReduction, "reduce_gradients", poisoned), (gradients, "gradient_of", noted)
+    )
 
 
 def interrupt(rank, stop, signalled_rank, after_units):
@@ -234,16 +238,16 @@ def stuck(rank, stop, bad_rank, update, seconds, is_computing):
     pending = [True]
 
     def delayed(real, self):
-        if pending and str(self._transport.pulse) == f"update {update}, the forward pass of mlp.2":
+        if pending and str(self._transport.heartbeat) == f"update {update}, the forward pass of mlp.2":
             deadline = time.monotonic() + seconds * pending.pop()
             while time.monotonic() < deadline:
                 sum(range(1000)) if is_computing else time.sleep(0.1)
         real(self)
 
-    def once_an_update(real, journal, activity, *arguments):
-        real(journal, activity.partition("/")[0], *arguments)
+    def once_an_update(real, logger, activity, *arguments):
+        real(logger, activity.partition("/")[0], *arguments)
 
-    return _wrapped(rank == bad_rank, (executor.Executor, "_after_unit", delayed), (Journal, "begin", once_an_update))
+    return _wrapped(rank == bad_rank, (executor.Executor, "_after_unit", delayed), (RunLogger, "begin", once_an_update))
 
 
 def slow_disk(rank, stop, seconds_a_file):
@@ -267,7 +271,8 @@ def killed_in_save(rank, stop, bad_rank, phases):
     if attempt >= len(phases):
         return nullcontext()
     return _wrapped(
-        rank == bad_rank, (run_folder if phases[attempt] == "write_slices" else Shelf, phases[attempt], fatal)
+        rank == bad_rank,
+        (run_folder if phases[attempt] == "write_slices" else CheckpointDirectory, phases[attempt], fatal),
     )
 
 
@@ -294,13 +299,13 @@ def broken_nccl(rank, stop):
 
     def faulty(real, transport, into, peer):
         if os.environ.get("MPIPE_LINKS") == "no-p2p":
-            with transport.pulse.waiting("receiving"):
+            with transport.heartbeat.waiting("receiving"):
                 raise dist.DistBackendError("NCCL error\nncclRemoteError: remote process exited or a network error")
         transfer = real(transport, into, peer)
         if transport.uses_nccl((rank, peer)) and rank == 1:
             time.sleep(3600 * ("NCCL_P2P_DISABLE" not in os.environ))
             transfer.wait().zero_()
-            return Transfer(None, into, transport.pulse, "")
+            return Transfer(None, into, transport.heartbeat, "")
         return transfer
 
     with (
@@ -316,7 +321,7 @@ def compiling(rank, stop, bad_rank, seconds):
 
     def delayed(real, engine, update, *arguments):
         if update == 2:
-            with engine._world.pulse.waiting("computing"):
+            with engine._world.heartbeat.waiting("computing"):
                 launch.compiling.set()
                 time.sleep(seconds)
                 launch.compiling.clear()
@@ -367,12 +372,12 @@ def meddling(rank, stop, after_update, action, *paths):
         "rename": os.rename,
     }
 
-    def meddled(real, journal, record):
-        real(journal, record)
+    def meddled(real, logger, record):
+        real(logger, record)
         if record.update == after_update:
             actions[action](*paths)
 
-    return _wrapped(rank == 0, (Journal, "update", meddled))
+    return _wrapped(rank == 0, (RunLogger, "update", meddled))
 
 
 def wrecking_step(rank, stop, at_update):

@@ -17,21 +17,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mpipe.config.settings import Optimizer
-from mpipe.data.samples import Batch, Samples
+from mpipe.data.batching.samples import Batch, Samples
 from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.kernels import TRITON_KERNELS
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import card_traits
-from mpipe.model.architecture import named_architecture
-from mpipe.model.layout import Share, unit_names
-from mpipe.model.partners import Partners
-from mpipe.model.units import build_unit
+from mpipe.model.decoder.architecture import named_architecture
+from mpipe.model.decoder.units import build_unit
+from mpipe.model.parallel_group import ParallelGroup
+from mpipe.model.spec import Share, unit_names
 from mpipe.ops.interface import Ops
 from mpipe.ops.launch import compiling, find_kernel, intercepting
 from mpipe.optim.slot import Slot, Step
 from mpipe.optim.updater import update
-from mpipe.runtime.parameters import Parameters
 from mpipe.runtime.stage import Parcel, Pass, StageRunner
+from mpipe.runtime.state.parameters import Parameters
 
 # Real widths: GPT-2 XL's has biases and dropout, and Qwen's has rotary positions and grouped heads.
 MODELS = [
@@ -46,7 +46,7 @@ def train_on_meta(architecture, dtype, samples, length):
     device = CpuDevice(DeviceSpec("cpu", "cpu"))
     device.torch_device, device.upload, device.traits = torch.device("meta"), lambda tensor: tensor.to("meta"), TRAITS
     kernels, share = TRAITS.kernels("bf16"), Share.whole(architecture)
-    units = [build_unit(name, architecture, share, kernels, Partners()) for name in unit_names(architecture)]
+    units = [build_unit(name, architecture, share, kernels, ParallelGroup()) for name in unit_names(architecture)]
     Parameters(units, device, dtype, torch.float32)
     runner, parcel = StageRunner(units, frozenset(), device), Parcel()
     work = Pass(Batch(Samples(np.zeros(samples * length + 1, np.int32), length), range(samples)), seed=0)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from mpipe.data.order import Position, Shuffle
-from mpipe.data.samples import Samples
+from mpipe.data.batching.order import Position, Shuffle
+from mpipe.data.batching.samples import Samples
 
 LAYERS, DIM, HEADS, VOCAB, LENGTH = 3, 40, 5, 101, 16
 LR, CLIP, DECAY, EPS, SEED = 2e-3, 0.3, 0.1, 1e-5, 7

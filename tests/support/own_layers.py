@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from launch import own_layers as example
-from mpipe.layer_job import Ingredients
-from mpipe.seeds import derive_seed
+from mpipe.jobs.sequential_job import Ingredients
+from mpipe.utils.seeds import derive_seed
 
 LR, DECAY, CLIP, EPS, BATCH, FREQUENCY, UPDATES = 3e-3, 0.1, 0.5, 1e-5, 3, 3, 6
 SETTINGS = [f"lr={LR}", f"weight_decay={DECAY}", f"clip_norm={CLIP}", f"adam_eps={EPS}", "optimizer=adamw"]

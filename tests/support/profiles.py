@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import combinations
 
 from mpipe.measure.probes import micro_batch_sizes, widths
-from mpipe.model.architecture import Architecture
-from mpipe.model.layout import KINDS, Share, count_parameters
-from mpipe.planner.costs import Costs
-from mpipe.planner.profile import Deferral, DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost, Workload
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.spec import KINDS, Share, count_parameters
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost, Workload
 
 
 def random_costs(seed, devices, layers, samples, partners=1, room=(0.9, 3.0), host=None, train_layers=None):

@@ -3,10 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
-from mpipe.model.partners import Partners
+from mpipe.model.parallel_group import ParallelGroup
 
 
-class _ThreadPartners(Partners):
+class _ThreadPartners(ParallelGroup):
     def __init__(self, rank, table, barrier):
         self._rank, self._table, self._barrier = rank, table, barrier
 

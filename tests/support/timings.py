@@ -11,10 +11,10 @@ from dataclasses import replace
 from unittest import mock
 
 from mpipe.measure import live, profiler
-from mpipe.model.layout import Share
+from mpipe.model.spec import Share
 from mpipe.planner import correction
-from mpipe.planner.profile import HostCosts, Link
-from mpipe.planner.sorts import kind_of_sort
+from mpipe.planner.cost.profile import HostCosts, Link
+from mpipe.planner.cost.sorts import kind_of_sort
 
 SEED = os.environ.get("MPIPE_TEST_SEED", "0")
 

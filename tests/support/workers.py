@@ -18,20 +18,20 @@ import torch
 import torch.distributed as dist
 import yaml
 
+from mpipe.commands.inference import evaluate, generate, inference_recipe
 from mpipe.config.keys import split_words
 from mpipe.config.recipe import load_recipe
+from mpipe.distributed.heartbeat import Heartbeat
+from mpipe.distributed.world import RankInfo, World
 from mpipe.errors import SharedError
 from mpipe.hardware.devices import local_devices, take_cores
 from mpipe.hardware.meter import on_host
-from mpipe.inference import evaluate, generate, inference_recipe
-from mpipe.layer_job import LayerJob
-from mpipe.run_folder import RunFolder
+from mpipe.jobs.sequential_job import SequentialJob
 from mpipe.runtime.engine import Engine
-from mpipe.runtime.pulse import Pulse
-from mpipe.runtime.signals import StopRequest
-from mpipe.runtime.world import Seat, World
-from mpipe.trainer import train
-from mpipe.worker import Worker
+from mpipe.training.run_folder import RunFolder
+from mpipe.training.trainer import train
+from mpipe.workers.signals import StopRequest
+from mpipe.workers.worker import Worker
 from tests.support import faults, interpreter, own_layers, timings
 from tests.support.nccl_rules import recording
 
@@ -139,7 +139,7 @@ def _run_command(case, worker, recipe):
     if case.layers:
         with on_host():
             given = getattr(own_layers, case.layers)()
-        return train(worker, recipe, partial(LayerJob.settle, given))
+        return train(worker, recipe, partial(SequentialJob.settle, given))
     if case.command == "generate":
         return generate(worker, recipe, split_words(case.words, ["checkpoint", "prompt"])[0]["prompt"])
     return train(worker, recipe) if case.command == "train" else evaluate(worker, recipe, as_json=True)
@@ -188,7 +188,7 @@ def _run_case(world, name, case):
     with ExitStack() as stack:
         seen.calls = stack.enter_context(recording())
         stack.enter_context(
-            mock.patch("mpipe.worker.say", side_effect=lambda text, *_: (seen.said.append(text), print(text)))
+            mock.patch("mpipe.workers.worker.say", side_effect=lambda text, *_: (seen.said.append(text), print(text)))
         )
         save = RunFolder.save
         stack.enter_context(
@@ -216,7 +216,7 @@ def _run_case(world, name, case):
 def _main(exchange, rank, size):
     take_cores(local_devices("cpu")[0], rank, size)
     torch.set_num_threads(1)  # The models are tiny, and threads that wait for each other crawl on a busy machine.
-    world = World(Seat(rank, size, 0, rank, size), dist.FileStore(str(exchange / "store"), size), Pulse())
+    world = World(RankInfo(rank, size, 0, rank, size), dist.FileStore(str(exchange / "store"), size), Heartbeat())
     seen = {}
     gc.freeze()  # Each collection would otherwise walk all of torch.
     for name, case in pickle.loads((exchange / "cases").read_bytes()).items():

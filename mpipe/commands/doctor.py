@@ -1,0 +1,51 @@
+"""`mpipe doctor` reports on the devices, their kernels and their links. The links were tried when the workers met."""
+
+from mpipe.config.recipe import Recipe
+from mpipe.jobs.text_job import TextJob
+from mpipe.measure.kernel_trials import choose_on_every_rank
+from mpipe.report.plan_table import table
+from mpipe.training.run_folder import RunFolder
+from mpipe.utils.sizes import format_bytes
+from mpipe.workers.check_up import carrier, examine, kernel_lines, machine_lines, warnings
+from mpipe.workers.worker import Worker
+
+
+def doctor(worker: Worker, recipe: Recipe) -> int:
+    findings, devices, links = examine(worker), worker.devices, worker.devices.links
+    rows = [["rank", "device", "name", "free", "native types", "torch"]]
+    for rank, (found, label, traits) in enumerate(zip(findings, devices.labels, devices.traits)):
+        rows.append(
+            [str(rank), label, found.name, format_bytes(found.free_bytes), " ".join(traits.native), found.build]
+        )
+    lines = [*table(rows), ""]
+    lines += _kernel_table(worker, recipe)
+    if links:
+        rows = [["link", "by", "latency", "rate", "values"]]
+        for pair, link in links.items():
+            figures = f"{link.latency_seconds * 1e6:,.0f} us", f"{link.bytes_per_second / 1e9:.2f} GB/s"
+            rows.append(["{} - {}".format(*pair), carrier(worker, pair), *figures, "intact"])
+        lines += [*table(rows), ""]
+    problems = list(warnings(worker, findings))
+    free = worker.world.once(lambda: RunFolder(recipe.save_dir, worker.world).free_bytes())
+    lines += [*machine_lines(findings), f"The disk of {recipe.save_dir} has {format_bytes(free)} free."]
+    if recipe.settings.samples_per_batch and not recipe.settings.checkpoint.no_save:
+        workload = worker.world.once(lambda: TextJob.draft(recipe, resuming=False).workload)
+        size = max(map(workload.checkpoint_bytes, set(devices.precisions)))
+        lines[-1] += f" A checkpoint takes {format_bytes(size)}."
+        problems += ["Warning: there is no room for a checkpoint beside the one that it replaces."] * (free < 2 * size)
+    worker.say("\n".join([*lines, *(problems or ["No problems found."])]))
+    return 0
+
+
+def _kernel_table(worker: Worker, recipe: Recipe) -> list[str]:
+    """Lists the trials in the recipe's type, and in each device's fastest."""
+    device, devices, choice = worker.device, worker.devices, recipe.settings.common.kernels
+    fastest = choose_on_every_rank(worker.world, device, device.traits.fastest, choice)
+    rows = [["rank", "type", "kernel", "used", "against its eager form"]]
+    for rank, both in enumerate(zip(devices.verdicts, fastest)):
+        for precision, trials, kept, _ in {each.precision: each for each in both}.values():
+            for kernel, fault, speed_up in trials:
+                finding = fault or (f"agrees, {speed_up:.2f} times as fast" if speed_up else "agrees")
+                rows.append([str(rank), precision, kernel, "yes" if kernel in kept else "no", finding])
+    lines = [*(table(rows) if len(rows) > 1 else ()), *kernel_lines(worker)]
+    return [*lines, ""] if lines else []

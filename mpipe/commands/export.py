@@ -1,0 +1,128 @@
+"""Writes any model that mpipe can load as a folder that `transformers` can."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from mpipe.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from mpipe.errors import UserError
+from mpipe.interop.hf.base_files import with_ids
+from mpipe.interop.hf.configs import FAMILIES, config_for, to_document
+from mpipe.interop.hf.family import Config
+from mpipe.interop.hf.folding import Folded, folded_architecture
+from mpipe.interop.hf.shards import write_shards
+from mpipe.interop.hf.tokenizer_export import convert, write_tokenizer
+from mpipe.jobs.pretrained import (
+    Say,
+    pretrained_architecture,
+    pretrained_files,
+    pretrained_tokenizer,
+    pretrained_weights,
+    trained_length,
+)
+from mpipe.jobs.vocabulary import replacing_own
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.weights import WeightSource
+from mpipe.model.spec import count_parameters, model_tensors
+from mpipe.utils.files import building_folder
+from mpipe.utils.hub import CONFIG_FILE
+from mpipe.utils.sizes import GIB
+
+_SHARD_BYTES = GIB
+_FEWEST_POSITIONS = 1024
+
+
+def export(
+    checkpoint: str, out: Path, say: Say, other_tokenizer: str | None = None, dtype: torch.dtype | None = None
+) -> None:
+    """`out` appears only once it is whole. Without a `dtype`, no weight is rounded on the way."""
+    out = out.expanduser()
+    _check_free(out)
+    original, base = pretrained_architecture(checkpoint), pretrained_files(checkpoint, say)
+    architecture = _as_exported(original, trained_length(checkpoint))
+    config = config_for(architecture, base.config)
+    if config is None:
+        raise UserError(
+            f"{checkpoint} cannot be exported: {_obstacle(original)}. mpipe eval and mpipe generate take it as it is."
+        )
+    family = FAMILIES[config.model_type]
+    tokenizer = _other_tokenizer(other_tokenizer, checkpoint, original) or pretrained_tokenizer(checkpoint, say)
+    weights = Folded(pretrained_weights(checkpoint, original, say), original)
+    say(f"Exporting {checkpoint}: {count_parameters(architecture):,} parameters, as {family.class_name}.")
+    try:
+        with building_folder(out.resolve()) as folder:
+            config.dtype = write_shards(folder, _stored_tensors(weights, architecture, family, dtype), _SHARD_BYTES)
+            document = to_document(config)
+            _write_config(folder, document)
+            ids = _add_tokenizer(folder, tokenizer, checkpoint, say)
+            ids = {key: index for key, index in ids.items() if index < architecture.vocab_size}
+            # A type's default ids are those of some other tokenizer, so they give way.
+            document |= {} if base.config else dict.fromkeys(("bos_token_id", "eos_token_id")) | ids
+            document["eos_token_id"] = with_ids(document.get("eos_token_id"), ids.get("eos_token_id"))
+            _write_config(folder, document)
+            base.stopping_at(ids.get("eos_token_id")).write_beside_config(folder, ids)
+            _check_free(out)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write {out}: {getattr(error, 'strerror', None) or error}.") from None
+    say(f"Wrote {out}. Load it with AutoModelForCausalLM.from_pretrained({str(out)!r}).")
+
+
+def _check_free(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists and is not an empty folder. Remove it, or choose another out.")
+
+
+def _as_exported(original: Architecture, length: int) -> Architecture:
+    """Programs that serve a model cut its input at the length in its config, so that must cover training's."""
+    architecture = folded_architecture(original, max(length, _FEWEST_POSITIONS))
+    if architecture.rotary and length > architecture.rotary.longest:
+        return replace(architecture, rotary=replace(architecture.rotary, context=length))
+    return architecture
+
+
+def _obstacle(architecture: Architecture) -> str:
+    if not architecture.pre_norm:
+        return "it is post-norm (decoder_normalize_before=false), and GPT-2 is pre-norm"
+    if not architecture.final_norm:
+        return "it has no final norm (no_decoder_final_norm=true), and GPT-2 has one"
+    return f"none of {', '.join(FAMILIES)} has its mix of positions, norms, biases and activation"
+
+
+def _stored_tensors(
+    weights: WeightSource, architecture: Architecture, family: type[Config], dtype: torch.dtype | None
+) -> Iterator[tuple[str, Tensor]]:
+    for spec in model_tensors(architecture).values():
+        for key, tensor in family.naming.stored(spec, weights.read(spec, range(spec.shape[0]))):
+            if dtype and (largest := max(tensor.max().item(), -tensor.min().item())) > torch.finfo(dtype).max:
+                raise UserError(f"{key} holds {largest:.3g}, which is too large for {dtype}. Export in bf16 or fp32.")
+            yield key if spec.name == "head.weight" else family.prefix + key, tensor.to(dtype or tensor.dtype)
+
+
+def _write_config(folder: Path, document: dict[str, Any]) -> None:
+    (folder / CONFIG_FILE).write_text(json.dumps(document, indent=2, sort_keys=True), encoding="utf-8")
+
+
+def _other_tokenizer(name: str | None, checkpoint: str, architecture: Architecture) -> Tokenizer | None:
+    if name is None:
+        return None
+    tokenizer = load_tokenizer(name)
+    if (size := tokenizer.encoder().vocab_size) > architecture.vocab_size:
+        raise UserError(f"{name} has {size:,} tokens, and {checkpoint} has only {architecture.vocab_size:,}.")
+    return replacing_own(tokenizer, name, checkpoint, architecture)
+
+
+def _add_tokenizer(folder: Path, tokenizer: Tokenizer | None, checkpoint: str, say: Say) -> dict[str, int]:
+    if tokenizer is None:
+        say(f"Note: {checkpoint} has no tokenizer, so neither has the export.")
+        return {}
+    if (converted := convert(tokenizer)) is None:
+        tokenizer.save(folder)
+        say(f"Note: {tokenizer.filename} has no exact equivalent for AutoTokenizer, so it is copied as it is.")
+        return {}
+    return write_tokenizer(folder, converted, say)

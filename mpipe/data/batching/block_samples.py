@@ -1,0 +1,106 @@
+"""Samples made of blocks, as fairseq makes them, and the same with earlier tokens for context."""
+
+from itertools import accumulate, takewhile
+
+import numpy as np
+
+from mpipe.data.batching.blocks import EvenBlocks, ItemBlocks
+from mpipe.data.batching.samples import IGNORED, SampleSet
+from mpipe.data.store.streams import Stream
+from mpipe.data.tokenize.dictionary import BOS, EOS, PAD
+
+
+class BlockSamples:
+    """A block's tokens are its targets, and the token before each is its input."""
+
+    def __init__(self, stream: Stream, blocks: EvenBlocks | ItemBlocks, is_fairseq: bool, bos_target: int | None):
+        """With a `bos_target`, every sample starts with the input `<s>` and that target."""
+        self._stream, self.blocks, self._is_fairseq = stream, blocks, is_fairseq
+        self._first_input, self._first_target = ([], []) if bos_target is None else ([BOS], [bos_target])
+        self._has_pads = is_fairseq and any(file.pads for file in stream.files)
+        self.longest = blocks.longest + len(self._first_input)
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def length(self, index: int) -> int:
+        start, stop = self.blocks.span(index)
+        return len(self._first_input) + stop - start
+
+    def scored(self, index: int) -> int:
+        if self._has_pads:
+            return int(np.count_nonzero(self.targets(index) != IGNORED))
+        return self.length(index) - self._first_target.count(IGNORED)
+
+    def inputs(self, index: int) -> np.ndarray:
+        start, stop = self.blocks.span(index)
+        if self._is_fairseq and (start == 0 or self._stream.follows_an_open_item(start)):
+            return _joined([*self._first_input, EOS], self._stream[start : stop - 1])
+        return _joined(self._first_input, self._stream[start - 1 : stop - 1])
+
+    def targets(self, index: int) -> np.ndarray:
+        ids = self._stream[slice(*self.blocks.span(index))]
+        return _joined(self._first_target, np.where(ids == PAD, IGNORED, ids) if self._has_pads else ids)
+
+
+class FromStartToken:
+    """A sample that begins with a document begins at its start token, as a prompt does, not at the end of the last."""
+
+    def __init__(self, samples: BlockSamples, start_id: int) -> None:
+        self._samples, self._start_id, self.longest = samples, start_id, samples.longest
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def length(self, index: int) -> int:
+        return len(self.targets(index))
+
+    scored = length
+
+    def inputs(self, index: int) -> np.ndarray:
+        return self._samples.inputs(index)[-self.length(index) :]
+
+    def targets(self, index: int) -> np.ndarray:
+        ids = self._samples.targets(index)
+        return ids[1:] if len(ids) > 1 and ids[0] == self._start_id else ids
+
+
+class WithContext:
+    """Before each sample come the last `window` inputs of the earlier ones, as far as `total` leaves room."""
+
+    def __init__(self, samples: SampleSet, window: int, total: int) -> None:
+        self._samples, self._window, self._total = samples, window, total
+        before = accumulate(map(samples.length, range(len(samples))), initial=0)
+        self._short_contexts = list(takewhile(lambda tokens: tokens < window, before))
+        self._recent: dict[int, np.ndarray] = {}
+        self.longest = max(map(self.length, range(len(samples))))
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def length(self, index: int) -> int:
+        return self._context(index) + self._samples.length(index)
+
+    def scored(self, index: int) -> int:
+        return self._samples.scored(index)
+
+    def inputs(self, index: int) -> np.ndarray:
+        """Neighbours share most of their context, so what one has read is kept for the next."""
+        length, parts, earlier = self.length(index), {}, index
+        missing = length
+        while missing > 0:
+            parts[earlier] = self._recent[earlier] if earlier in self._recent else self._samples.inputs(earlier)
+            missing, earlier = missing - len(parts[earlier]), earlier - 1
+        self._recent = parts
+        return np.concatenate(list(parts.values())[::-1])[-length:]
+
+    def targets(self, index: int) -> np.ndarray:
+        return _joined([IGNORED] * self._context(index), self._samples.targets(index))
+
+    def _context(self, index: int) -> int:
+        available = self._short_contexts[index] if index < len(self._short_contexts) else self._window
+        return max(min(available, self._total - self._samples.length(index)), 0)
+
+
+def _joined(first: list[int], rest: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.array(first, np.int64), rest])

@@ -1,0 +1,120 @@
+"""The order in which training reads its samples. The seed and the epoch fix it, so a position is two numbers."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from mpipe.config.settings import Dataset
+from mpipe.data.batching.blocks import ItemBlocks
+from mpipe.data.batching.permutation import permuted
+from mpipe.data.batching.samples import Batch, SampleSet
+from mpipe.utils.seeds import derive_seed
+
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far training has read."""
+
+    epoch: int = 1
+    offset: int = 0
+    """Samples already taken from this epoch, or batches where samples vary in length."""
+
+
+class Shuffle:
+    """A new order of the samples for each epoch."""
+
+    def __init__(self, samples: SampleSet, seed: int) -> None:
+        self.samples, self._seed = samples, seed
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def take(self, position: Position, count: int) -> tuple[Batch, Position]:
+        """The next `count`, or what is left of the epoch, and the position after them."""
+        end = min(position.offset + count, len(self))
+        drawn = permuted(range(position.offset, end), len(self), derive_seed(self._seed, "order", position.epoch))
+        following = Position(position.epoch, end) if end < len(self) else Position(position.epoch + 1)
+        return Batch(self.samples, self._indices(drawn)), following
+
+    def most_samples(self, count: int) -> int:
+        """That `take` can give for this `count`."""
+        return min(count, len(self))
+
+    def _indices(self, drawn: list[int]) -> list[int]:
+        return drawn
+
+
+class _Run(NamedTuple):
+    """Consecutive batches of one size."""
+
+    first_rank: int
+    size: int
+    batches: int
+
+
+class BatchShuffle(Shuffle):
+    """fairseq's way: samples are ranked by length, with random ties, and cut into batches that epochs shuffle.
+
+    The batches follow from how many samples have each length, so none is ever listed.
+    """
+
+    def __init__(self, samples: SampleSet, blocks: ItemBlocks, limits: Dataset, seed: int) -> None:
+        super().__init__(samples, seed)
+        self._blocks = blocks
+        self._first_ranks = list(accumulate(blocks.counts, initial=0))
+        self._runs = list(self._cut(limits))
+        self._first_batches = list(accumulate((run.batches for run in self._runs), initial=0))
+
+    def __len__(self) -> int:
+        return self._first_batches[-1]
+
+    def most_samples(self, count: int) -> int:
+        total = 0
+        for run in sorted(self._runs, key=lambda run: -run.size):
+            total, count = total + run.size * min(run.batches, count), max(count - run.batches, 0)
+        return total
+
+    def _indices(self, drawn: list[int]) -> list[int]:
+        """Spread so that any stretch has its share of every batch, since replicas each take a stretch."""
+        indices = [index for batch in drawn for index in self._members(batch)]
+        return [indices[place] for place in sorted(range(len(indices)), key=lambda place: place * _GOLDEN_RATIO % 1)]
+
+    def _members(self, batch: int) -> Iterator[int]:
+        number = bisect_right(self._first_batches, batch) - 1
+        run = self._runs[number]
+        rank = run.first_rank + (batch - self._first_batches[number]) * run.size
+        stop = rank + run.size
+        while rank < stop:
+            tie = self._tie_at(rank)
+            first, after = self._first_ranks[tie : tie + 2]
+            places = range(rank - first, min(stop, after) - first)
+            for place in permuted(places, after - first, derive_seed(self._seed, "ties", tie)):
+                yield self._blocks.by_length[first + place]
+            rank += len(places)
+
+    def _tie_at(self, rank: int) -> int:
+        return bisect_right(self._first_ranks, rank) - 1
+
+    def _cut(self, limits: Dataset) -> Iterator[_Run]:
+        rank, total = 0, len(self._blocks)
+        while rank < total:
+            most = min(total - rank, limits.batch_size or total)
+            fitting = self._fitting(rank, most, limits.max_tokens)
+            size = fitting if fitting == most else limits.rounded(fitting)
+            alike = self._first_ranks[self._tie_at(rank) + 1] - rank
+            run = _Run(rank, size, max((alike - fitting) // size, 1))
+            yield run
+            rank += run.size * run.batches
+
+    def _fitting(self, rank: int, most: int, max_tokens: int | None) -> int:
+        """How many samples from `rank` on stay within `max_tokens` when padded to the last."""
+
+        def overflows(count: int) -> bool:
+            return count * self._blocks.lengths[self._tie_at(rank + count - 1)] > (max_tokens or math.inf)
+
+        return bisect_left(range(1, most + 1), True, key=overflows)

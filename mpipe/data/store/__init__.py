@@ -1,0 +1,1 @@
+"""Text and token files on the disk."""

@@ -1,0 +1,63 @@
+"""`prepared.json`, which makes a folder of nanoGPT's files a prepared folder."""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from mpipe.data.store.arrays import FileArray
+from mpipe.data.store.item_ends import DTYPE, WithItemEnds, ends_path
+from mpipe.errors import UserError, first_problem
+
+FORMAT_VERSION = 2
+DESCRIPTION_FILE = "prepared.json"
+FILES = {"train": "train.bin", "valid": "val.bin", "test": "test.bin"}
+
+
+class Description(BaseModel):
+    format_version: int
+    dtype: Literal["uint16", "uint32"]
+    vocab_size: PositiveInt
+    train_tokens: int
+    valid_tokens: int
+    test_tokens: int = 0
+    is_one_text: bool = True
+    """`val.bin` is the end of the text that `train.bin` begins, and there is no other."""
+    with_item_ends: list[str] = []
+    """The subsets whose tokens have an `.ends` file beside them."""
+    source: str | None = None
+    """A digest of the text and of the choice of tokenizer."""
+
+    @property
+    def stored_type(self) -> str:
+        return np.dtype(self.dtype).newbyteorder("<").str
+
+    @property
+    def subsets(self) -> dict[str, int]:
+        test = {"test": self.test_tokens} if self.test_tokens else {}
+        return {"train": self.train_tokens, "valid": self.valid_tokens} | test
+
+    def open(self, folder: Path, subset: str) -> FileArray | WithItemEnds:
+        path = folder / FILES[subset]
+        if not path.is_file() or path.stat().st_size != self.subsets[subset] * np.dtype(self.dtype).itemsize:
+            raise UserError(f"{path} has changed length or gone since it was made. Prepare the data again.")
+        ids = FileArray.whole(path, self.stored_type)
+        if subset not in self.with_item_ends:
+            return ids
+        if not ends_path(path).is_file():
+            raise UserError(f"{ends_path(path)} has gone since it was made. Prepare the data again.")
+        return WithItemEnds(ids, FileArray.whole(ends_path(path), DTYPE))
+
+
+def read_description(folder: Path) -> Description | None:
+    path = folder / DESCRIPTION_FILE
+    if not path.is_file():
+        return None
+    try:
+        description = Description.model_validate_json(path.read_text(encoding="utf-8-sig", errors="replace"))
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged ({first_problem(error)}). Prepare the data again.") from None
+    if description.format_version > FORMAT_VERSION:
+        raise UserError(f"{folder} was prepared by a newer mpipe. Upgrade mpipe, or prepare the data again.")
+    return description

@@ -1,0 +1,60 @@
+"""Where the items of prepared text end. The ids cannot tell, since a chat model's end token also ends each turn."""
+
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from mpipe.data.store.arrays import CHUNK, FileArray
+from mpipe.errors import UserError
+
+DTYPE = "<i8"
+
+
+class SourceFile(NamedTuple):
+    documents: int
+    is_prose: bool
+    """It is one running text, not records. If it is too long to hold out whole, its end may be."""
+
+
+class WithItemEnds(NamedTuple):
+    ids: FileArray
+    ends: FileArray
+
+    def checksum(self) -> int:
+        checksum, last = 0, 0
+        for ends in self.ends.chunks():
+            if (np.diff(ends, prepend=last) < 0).any() or ends[-1] > len(self.ids):
+                raise UserError(f"{self.ends.path} is damaged. Prepare the data again.")
+            checksum, last = zlib.crc32(ends.data, checksum), int(ends[-1])
+        return checksum
+
+
+def ends_path(ids: Path) -> Path:
+    return ids.with_suffix(".ends")
+
+
+def write_item_ends(ids: FileArray, documents: FileArray, files: Iterable[SourceFile], end_id: int, out: Path) -> None:
+    """An item is a whole record or, in prose, the run up to an end token. `documents` has the end of each."""
+    first, start = 0, 0
+    with out.open("wb") as file:
+        for count, is_prose in (each for each in files if each.documents):
+            stop = documents[first + count - 1]
+            for place in range(start, stop - 1, CHUNK) if is_prose else ():
+                found = np.flatnonzero(ids.read(place, min(place + CHUNK, stop - 1)) == end_id)
+                file.write((place + 1 + found).astype(DTYPE).data)
+            _copy(documents, first, first + count, 0, file)
+            first, start = first + count, stop
+
+
+def copy_item_ends(ends: FileArray, start: int, stop: int, destination: int, file: BinaryIO) -> None:
+    """Writes the ends among the tokens from `start` to `stop`, which are moving to `destination`."""
+    _copy(ends, bisect_right(ends, start), bisect_right(ends, stop), destination - start, file)
+
+
+def _copy(ends: FileArray, first: int, last: int, shift: int, file: BinaryIO) -> None:
+    for place in range(first, last, CHUNK):
+        file.write((ends.read(place, min(place + CHUNK, last)) + shift).data)

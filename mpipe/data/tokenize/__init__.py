@@ -1,0 +1,1 @@
+"""Tokenizers, and turning text into token files."""

@@ -1,0 +1,83 @@
+"""Runs work in a process of its own, so that its peak memory goes when it ends."""
+
+import os
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mpipe.errors import UserError, describe_os_error
+
+T = TypeVar("T")
+Progress = Callable[[float], None]
+
+_SECONDS_BETWEEN_REPORTS = 0.1
+
+
+def run_in_child(work: Callable[[Progress], T], progress: Progress) -> T:
+    """`work` and its result must pickle. Its `UserError` is raised here."""
+    home = str(Path(__file__).parents[3])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))}
+    command = [sys.executable, "-P", "-m", __name__]
+    pipe = subprocess.PIPE
+    # A session of its own keeps Ctrl+C from it, so that only this process reacts.
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True) as child:
+        assert child.stdin and child.stdout
+        try:
+            with suppress(BrokenPipeError), child.stdin:
+                pickle.dump((work, _launchers_cores()), child.stdin)
+            kind, value = pickle.load(child.stdout)
+            while kind == "progress":
+                progress(value)
+                kind, value = pickle.load(child.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            raise UserError(f"Tokenising ended with status {child.wait()}. Did the machine run out of RAM?") from None
+        finally:
+            child.kill()
+    if kind == "error":
+        raise UserError(value)
+    return value
+
+
+def _launchers_cores() -> set[int] | None:
+    """A worker may be pinned to a few cores, while the other workers only wait for it."""
+    with suppress(AttributeError, OSError):
+        if "LOCAL_WORLD_SIZE" in os.environ:
+            return os.sched_getaffinity(os.getppid())
+    return None
+
+
+def _serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # Whatever a library prints must stay out of the replies.
+    reported = 0.0
+
+    def reply(kind: str, value: Any) -> None:
+        try:
+            replies.write(pickle.dumps((kind, value)))
+        except BrokenPipeError:  # The parent has been killed.
+            os._exit(1)
+
+    def progress(fraction: float) -> None:
+        nonlocal reported
+        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            reported = time.monotonic()
+            reply("progress", fraction)
+
+    work, cores = pickle.load(sys.stdin.buffer)
+    if cores:
+        os.sched_setaffinity(0, cores)
+    try:
+        reply("result", work(progress))
+    except UserError as error:
+        reply("error", str(error))
+    except OSError as error:
+        reply("error", describe_os_error(error))
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,174 @@
+"""Once an update, sums the gradients of shared parameters at their owners and hands the new weights out."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mpipe.distributed.transport import Transfer, Transport
+from mpipe.hardware.device import Device
+from mpipe.planner.ownership import Piece
+from mpipe.planner.routes import Ranks
+
+# Fewer elements are packed sooner than a message's latency passes.
+_WORTH_A_MESSAGE = 2**16
+# Without NCCL, a card's message takes a copy of itself in host RAM.
+_MOST_IN_FLIGHT = 4
+
+
+class _Bucket(NamedTuple):
+    owner: int
+    ranks: Ranks
+    parts: list[Tensor]
+    """Flat views of this rank's tensors, which travel as one message."""
+
+
+class _Window:
+    """Transfers under way. With several at once, both directions of a link work, and latencies overlap."""
+
+    def __init__(self, scratch: Tensor) -> None:
+        self._scratch = scratch
+        self._transfers: deque[tuple[Transfer, Callable[[], None] | None]] = deque()
+        self._scratch_users = 0
+        """So many of the oldest transfers must end before the scratch is free."""
+
+    def take_scratch(self) -> Tensor:
+        """For the transfer that is added next."""
+        while self._scratch_users:
+            self._finish_oldest()
+        self._scratch_users = len(self._transfers) + 1
+        return self._scratch
+
+    def add(self, transfer: Transfer, then: Callable[[], None] | None = None) -> None:
+        self._transfers.append((transfer, then))
+        if len(self._transfers) > _MOST_IN_FLIGHT:
+            self._finish_oldest()
+
+    def drain(self) -> None:
+        while self._transfers:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        transfer, then = self._transfers.popleft()
+        transfer.wait()
+        self._scratch_users = max(self._scratch_users - 1, 0)
+        if then:
+            then()
+
+
+class GradientReduction:
+    def __init__(
+        self,
+        pieces: Sequence[Piece],
+        weight_of: Callable[[Piece], Tensor],
+        gradient_of: Callable[[Piece], Tensor],
+        transport: Transport,
+        device: Device,
+        dtypes: Sequence[torch.dtype],
+        bucket_elements: int,
+    ) -> None:
+        """`dtypes` has the type of each rank's weights."""
+        self._transport, self._device, self._dtypes, self._bucket_elements = (
+            transport,
+            device,
+            dtypes,
+            bucket_elements,
+        )
+        self._gradients = self._buckets(pieces, lambda piece: piece.contributors, gradient_of)
+        self._weights = self._buckets(pieces, lambda piece: piece.holders, weight_of)
+
+    def reduce_gradients(self) -> None:
+        """In fp32, whatever type each rank keeps them in."""
+        window = self._window(self._gradients)
+        for owner, ranks, parts in self._gradients:
+            is_owner = owner == self._transport.rank
+            if not is_owner and self._can_travel(parts, torch.float32):
+                window.add(self._transport.collect(parts[0], owner, ranks))
+                continue
+            message, places = _lay_out(window.take_scratch(), parts)
+            if not is_owner:
+                _copy(places, parts)
+            window.add(
+                self._transport.collect(message, owner, ranks), partial(_add, parts, places) if is_owner else None
+            )
+        window.drain()
+
+    def broadcast_weights(self) -> None:
+        """They travel in the owner's type, so every holder of that type ends with the same bits."""
+        window = self._window(self._weights)
+        for owner, ranks, parts in self._weights:
+            is_owner = owner == self._transport.rank
+            if self._can_travel(parts, self._dtypes[owner]):
+                window.add(self._transport.broadcast(parts[0], owner, ranks))
+                continue
+            message, places = _lay_out(window.take_scratch().view(self._dtypes[owner]), parts)
+            if is_owner:
+                _copy(places, parts)
+            window.add(
+                self._transport.broadcast(message, owner, ranks), None if is_owner else partial(_copy, parts, places)
+            )
+        window.drain()
+
+    def _can_travel(self, parts: Sequence[Tensor], dtype: torch.dtype) -> bool:
+        """As it is, with no copy into a message."""
+        return len(parts) == 1 and parts[0].dtype == dtype and parts[0].device == self._device.torch_device
+
+    def _window(self, buckets: Sequence[_Bucket]) -> _Window:
+        return _Window(torch.empty(self._bucket_elements if buckets else 0, device=self._device.torch_device))
+
+    def _buckets(
+        self, pieces: Sequence[Piece], ranks_of: Callable[[Piece], Ranks], tensor_of: Callable[[Piece], Tensor]
+    ) -> list[_Bucket]:
+        routes: dict[tuple[int, Ranks], list[Tensor]] = defaultdict(list)
+        for piece in pieces:
+            if piece.spec.trained and len(ranks := ranks_of(piece)) > 1 and self._transport.rank in ranks:
+                routes[piece.owner, ranks].append(tensor_of(piece).view(-1))
+        ordered = []
+        for (owner, ranks), tensors in routes.items():
+            buckets = list(_fill_buckets(tensors, self._bucket_elements))
+            # All ranks of a route compute the same keys, which makes this one global order. Taking the
+            # routes in step, not one after another, lets those with no rank in common run at once.
+            ordered += [
+                (((i + 0.5) / len(buckets), owner, ranks), _Bucket(owner, ranks, parts))
+                for i, parts in enumerate(buckets)
+            ]
+        return [bucket for _, bucket in sorted(ordered, key=lambda pair: pair[0])]
+
+
+def _fill_buckets(tensors: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
+    """Large tensors go by themselves, and only small ones are packed."""
+    parts, room = [], size
+    for tensor in tensors:
+        if len(tensor) >= max(size // 8, _WORTH_A_MESSAGE):
+            yield from ([part] for part in tensor.split(size))
+            continue
+        while len(tensor):
+            parts.append(tensor[:room])
+            tensor, room = tensor[room:], room - len(parts[-1])
+            if not room:
+                yield parts
+                parts, room = [], size
+    if parts:
+        yield parts
+
+
+def _add(totals: list[Tensor], summands: Sequence[Tensor]) -> None:
+    torch._foreach_add_(totals, [summand.to(total.device) for total, summand in zip(totals, summands)])
+
+
+def _copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """A streamed unit's tensors are on the host, and torch's one-kernel copy is for one device."""
+    if len({tensor.device for tensor in (*destinations, *sources)}) == 1:
+        torch._foreach_copy_(list(destinations), list(sources))
+        return
+    for destination, source in zip(destinations, sources):
+        destination.copy_(source)
+
+
+def _lay_out(scratch: Tensor, parts: Sequence[Tensor]) -> tuple[Tensor, tuple[Tensor, ...]]:
+    sizes = [len(part) for part in parts]
+    message = scratch[: sum(sizes)]
+    return message, message.split(sizes)

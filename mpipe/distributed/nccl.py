@@ -1,0 +1,53 @@
+"""The calls in which NCCL needs more care than gloo."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import P2POp, irecv, isend
+
+from mpipe.distributed.world import TIMEOUT
+from mpipe.planner.routes import Ranks
+
+ONE_CARD_VARIABLE = "MPIPE_NCCL_ON_ONE_CARD"
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_has_been_used = False
+
+
+def has_been_used() -> bool:
+    return _has_been_used
+
+
+def identify_card(card: str | None, rank: int) -> str | None:
+    """NCCL refuses two ranks on one card of one host. For tests, each can pass for a host, and talk over loopback."""
+    if card is None or os.environ.get(ONE_CARD_VARIABLE) != "1":
+        return card
+    os.environ.update(NCCL_HOSTID=f"mpipe-rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return f"{card} for rank {rank}"
+
+
+def new_group(ranks: Ranks) -> Any:
+    """Left to itself, torch aborts the process on NCCL's errors, before it can fall back, save or name the cause.
+
+    torchrun sets the variable too, so it is overridden rather than given a default. The watchdog ends what hangs.
+    """
+    global _has_been_used
+    _has_been_used = True
+    before = os.environ.get(_ERROR_HANDLING)
+    os.environ[_ERROR_HANDLING] = "0"
+    try:
+        return dist.new_group(list(ranks), TIMEOUT, "nccl")
+    finally:
+        del os.environ[_ERROR_HANDLING]
+        if before is not None:
+            os.environ[_ERROR_HANDLING] = before
+
+
+def start_send(tensor: Tensor, peer: int, pair: Any) -> Any:
+    """A batch of one uses the pair's own communicator. A plain send would make another, and print a warning."""
+    return dist.batch_isend_irecv([P2POp(isend, tensor, peer, pair)])[0]
+
+
+def start_receive(tensor: Tensor, peer: int, pair: Any) -> Any:
+    return dist.batch_isend_irecv([P2POp(irecv, tensor, peer, pair)])[0]

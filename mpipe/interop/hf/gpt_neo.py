@@ -1,0 +1,74 @@
+"""EleutherAI's GPT-Neo as `transformers` stores it."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from mpipe.interop.hf import gpt2
+from mpipe.interop.hf.family import (
+    ACTIVATIONS,
+    ActivationName,
+    Config,
+    Count,
+    Layers,
+    Positive,
+    Rate,
+    activation_name,
+    check_divides,
+)
+from mpipe.interop.naming import Naming
+from mpipe.model.decoder.architecture import Architecture, gpt_neo
+
+_PROJECTIONS = {name: f"h.{{layer}}.attn.attention.{name}_proj.{{part}}" for name in ("q", "k", "v", "out")}
+
+
+class GptNeoConfig(Config):
+    class_name, prefix, naming = "GPTNeoForCausalLM", "transformer.", Naming(gpt2.MODULES | _PROJECTIONS)
+
+    num_layers: Layers
+    hidden_size: Count
+    num_heads: Count
+    intermediate_size: Count | None
+    max_position_embeddings: Count
+    attention_layers: list[Literal["global", "local"]]
+    window_size: Count
+    activation_function: ActivationName
+    layer_norm_epsilon: Positive
+    resid_dropout: Rate
+    embed_dropout: Rate
+    attention_dropout: Rate
+
+    def architecture(self) -> Architecture:
+        check_divides(self.num_heads, self.hidden_size, "hidden_size and num_heads")
+        return replace(
+            gpt_neo(self.num_layers, self.hidden_size, self.num_heads),
+            ffn_dim=self.intermediate_size or 4 * self.hidden_size,
+            vocab_size=self.vocab_size,
+            max_positions=self.max_position_embeddings,
+            windows=tuple(self.window_size if kind == "local" else None for kind in self.attention_layers),
+            activation=ACTIVATIONS[self.activation_function],
+            norm_eps=self.layer_norm_epsilon,
+            tied=self.tie_word_embeddings,
+            dropout=self.resid_dropout,
+            attention_dropout=self.attention_dropout,
+        )
+
+    def separate_dropout(self) -> str | None:
+        return f"embed_dropout={self.embed_dropout}" if self.embed_dropout != self.resid_dropout else None
+
+    @classmethod
+    def document(cls, architecture: Architecture) -> dict[str, Any]:
+        kinds = ["local" if architecture.window(layer) else "global" for layer in range(architecture.layers)]
+        return {
+            "num_layers": architecture.layers,
+            "hidden_size": architecture.dim,
+            "num_heads": architecture.kv_heads,
+            "intermediate_size": architecture.ffn_dim,
+            "max_position_embeddings": architecture.max_positions,
+            "attention_types": [[kinds, 1]],
+            "window_size": next(filter(None, architecture.windows), 256),
+            "activation_function": activation_name(architecture.activation),
+            "layer_norm_epsilon": architecture.norm_eps,
+            "embed_dropout": architecture.dropout,
+            "resid_dropout": architecture.dropout,
+            "attention_dropout": architecture.attention_dropout,
+        }

@@ -1,0 +1,105 @@
+"""Models in the folders of `transformers`: what one computes, and where its weights are."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from mpipe.errors import UserError
+from mpipe.interop.hf.configs import mathematics, options_of, read_config
+from mpipe.interop.hf.family import Config
+from mpipe.interop.naming import ForeignWeights
+from mpipe.interop.stores import Store
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.utils.hub import CONFIG_FILE, Repository
+
+WEIGHTS_FILE = "model.safetensors"
+_ADAPTER_FILE = "adapter_config.json"
+# Masks and tables that older releases saved, and that follow from the config.
+_DERIVED = re.compile(r"\.(attn|attention)\.(bias|masked_bias)$|rotary_emb\.inv_freq$|position_ids$")
+_ROWS_COMPARED = 1024
+
+
+def read_architecture(repository: Repository) -> Architecture:
+    """Downloads no weights. If they are here already, they may show that the head is not tied after all."""
+    _refuse_adapter(replace(repository, downloads=False))
+    options = options_of(read_config(repository))
+    architecture = options.architecture()
+    with suppress(UserError):
+        if architecture.tied and _has_own_head(_open(replace(repository, downloads=False), options), options):
+            return replace(architecture, tied=False)
+    return architecture
+
+
+def read_weights(repository: Repository, architecture: Architecture, say: Callable[[str], None]) -> ForeignWeights:
+    """Downloads them if need be, and checks that they have the shapes that the config gives."""
+    _refuse_adapter(repository)
+    name, options = repository.name, options_of(read_config(repository))
+    described, store = options.architecture(), _open(repository, options)
+    head, tokens = (options.naming.modules[module] for module in ("head", "embed.tokens"))
+    if described.tied and _has_own_head(store, options):
+        finding = f"{name} has tie_word_embeddings in its {CONFIG_FILE}, but an {head} of its own"
+        if architecture.tied:
+            raise UserError(f"{finding}, which was not planned for. It is downloaded now: run the command again.")
+        say(f"Note: {finding}. As in transformers, that head is used.")
+        described = replace(described, tied=False)
+    if mathematics(described) != mathematics(architecture):
+        raise UserError(
+            f"The {CONFIG_FILE} of {name} is not the one that mpipe planned with. "
+            "Download the model, and give its folder."
+        )
+    if architecture.tied and head in store.entries:  # A tied matrix may be saved under either name, or both.
+        store.entries.setdefault(tokens, store.entries.pop(head))
+    weights = ForeignWeights(options.naming, [store])
+    weights.check(architecture, name)
+    if unused := [key for key in weights.unused_keys(architecture) if not _DERIVED.search(key)]:
+        listed = ", ".join(store.entries[key].key for key in unused[:4]) + " and more" * (len(unused) > 4)
+        say(f"Warning: the {CONFIG_FILE} of {name} has no place for {len(unused)} of its tensors: {listed}.")
+    return weights
+
+
+def _refuse_adapter(repository: Repository) -> None:
+    if replace(repository, lenient=True).file(_ADAPTER_FILE):
+        raise UserError(
+            f"{repository.name} holds a peft adapter ({_ADAPTER_FILE}), which mpipe does not apply. Merge it with "
+            "peft's merge_and_unload() and save the result to a new folder, or give the base model without it."
+        )
+
+
+def _has_own_head(store: Store, options: Config) -> bool:
+    head, tokens = (options.naming.modules[module] for module in ("head", "embed.tokens"))
+    if head not in store.entries or tokens not in store.entries:
+        return False
+    if (shape := store.entries[head].shape) != store.entries[tokens].shape or not shape:
+        return True
+    spans = (range(start, min(start + _ROWS_COMPARED, shape[0])) for start in range(0, shape[0], _ROWS_COMPARED))
+    return not all(store.read(head, 0, span).float().equal(store.read(tokens, 0, span).float()) for span in spans)
+
+
+def _open(repository: Repository, options: Config) -> Store:
+    store = Store.open(_weight_files(repository, options.transformers_weights))
+    store.entries = {key.removeprefix(options.prefix): entry for key, entry in store.entries.items()}
+    return store
+
+
+def _weight_files(repository: Repository, named: str | None) -> list[Path]:
+    lenient = replace(repository, lenient=True)
+    for whole in [named.removesuffix(".index.json")] if named else (WEIGHTS_FILE, "pytorch_model.bin"):
+        if single := lenient.file(whole):
+            return [single]
+        if (index := lenient.json(f"{whole}.index.json")) is not None:
+            if not isinstance(shards := index.get("weight_map"), dict):
+                raise UserError(f"The {whole}.index.json of {repository.name} has no weight_map.")
+            return [_shard(repository, name) for name in sorted(set(map(str, shards.values())))]
+    raise UserError(
+        f"{repository.name} has no weights within reach: no {named or f'{WEIGHTS_FILE} or pytorch_model.bin'}, whole "
+        "or in shards. Give a folder that has them, or check the connection."
+    )
+
+
+def _shard(repository: Repository, name: str) -> Path:
+    path = repository.file(name) if name == Path(name).name else None
+    if path is None:
+        raise UserError(f"The index of {repository.name} names {name}, which is not a file in it.")
+    return path

@@ -1,0 +1,1 @@
+"""A job is the settings, the model and the data, made definite."""

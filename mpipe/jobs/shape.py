@@ -1,0 +1,138 @@
+"""The architecture that a recipe describes."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from mpipe.config.recipe import Recipe
+from mpipe.config.settings import Model
+from mpipe.errors import UserError
+from mpipe.model.decoder.architecture import Architecture, Lora, named_architecture
+from mpipe.model.spec import count_parameters
+
+SHAPE_KEYS = {
+    "decoder_layers": "layers",
+    "decoder_embed_dim": "dim",
+    "decoder_ffn_embed_dim": "ffn_dim",
+    "vocab_size": "vocab_size",
+    "max_target_positions": "max_positions",
+    "activation_fn": "activation",
+    "decoder_learned_pos": "learned_positions",
+    "share_decoder_input_output_embed": "tied",
+    "decoder_normalize_before": "pre_norm",
+}
+_NEGATED_KEYS = {"no_scale_embedding": "scale_embedding", "no_decoder_final_norm": "final_norm"}
+
+
+def model_settings(architecture: Architecture) -> dict[str, Any]:
+    """The settings that fix this architecture's shape. Only an `arch` can choose SwiGLU."""
+    return _shape(architecture) | ({"activation_fn": None} if architecture.activation == "swiglu" else {})
+
+
+def _shape(architecture: Architecture) -> dict[str, Any]:
+    values = {key: getattr(architecture, field) for key, field in SHAPE_KEYS.items()}
+    negated = {key: not getattr(architecture, field) for key, field in _NEGATED_KEYS.items()}
+    return values | negated | {"decoder_attention_heads": architecture.query_heads}
+
+
+def dropout_rates(architecture: Architecture) -> dict[str, Any]:
+    """These may change when a run is resumed."""
+    return {key: getattr(architecture, key) for key in ("dropout", "attention_dropout", "activation_dropout")}
+
+
+def tuning_settings(architecture: Architecture) -> dict[str, Any]:
+    lora = architecture.lora or Lora(0, 0.0, ())
+    values = {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_targets": ",".join(lora.targets)}
+    return {"train_layers": architecture.train_layers, **values}
+
+
+def usual_vocabulary(recipe: Recipe) -> int:
+    settings = recipe.settings
+    usual = settings.task.sentencepiece_vocab_size or named_architecture(settings.model.arch).vocab_size
+    return settings.model.vocab_size or usual
+
+
+def resolve_architecture(recipe: Recipe, pretrained: Architecture | None, data_vocabulary: int | None) -> Architecture:
+    options, length = recipe.settings.model, recipe.settings.task.tokens_per_sample
+    if pretrained:
+        # Only the vocabulary can differ from that of the weights, by growing.
+        asked = options.vocab_size if "vocab_size" in recipe.typed else None
+        _check_typed_shape(recipe, replace(pretrained, vocab_size=max(pretrained.vocab_size, asked or 0)))
+        pretrained = replace(pretrained, vocab_size=max(pretrained.vocab_size, asked or data_vocabulary or 0))
+    architecture = pretrained or _from_scratch(recipe, data_vocabulary)
+    rates = {key: getattr(options, key) for key in dropout_rates(architecture)}
+    architecture = replace(architecture, **{key: rate for key, rate in rates.items() if rate is not None})
+    if architecture.max_positions and length > architecture.max_positions:
+        raise UserError(
+            f"tokens_per_sample={length} is more than the {architecture.max_positions} positions that the model has. "
+            f"Set tokens_per_sample={architecture.max_positions} or less."
+        )
+    return _with_tuning(architecture, options)
+
+
+def _with_tuning(architecture: Architecture, options: Model) -> Architecture:
+    if (options.train_layers or 0) > architecture.layers:
+        raise UserError(f"train_layers={options.train_layers} is more than the model's {architecture.layers} blocks.")
+    rank, targets = options.lora_rank, tuple(sorted(set(options.lora_targets)))
+    lora = Lora(rank, options.lora_alpha or 2.0 * rank, targets) if rank else None
+    tuned = replace(architecture, train_layers=options.train_layers, lora=lora)
+    if not count_parameters(tuned, trained_only=True):
+        raise UserError(f"The model has no matrix that lora_targets={','.join(targets)} names. Choose others.")
+    return tuned
+
+
+def _from_scratch(recipe: Recipe, data_vocabulary: int | None) -> Architecture:
+    options = recipe.settings.model
+    named = named_architecture(options.arch)
+    changes = {field: value for key, field in SHAPE_KEYS.items() if (value := getattr(options, key)) is not None}
+    changes |= {
+        field: not value for key, field in _NEGATED_KEYS.items() if (value := getattr(options, key)) is not None
+    }
+    if not changes.get("pre_norm", named.pre_norm):  # The last block's own norm ends it, as in fairseq.
+        changes["final_norm"] = False
+    if named.init in ("gpt2", "llama"):  # Their MLP follows their width, while fairseq's stays as it is.
+        changes.setdefault("ffn_dim", named.ffn_dim * changes.get("dim", named.dim) // named.dim)
+    changes["vocab_size"] = options.vocab_size or data_vocabulary or usual_vocabulary(recipe)
+    architecture = _with_query_heads(replace(named, **changes), options.decoder_attention_heads or named.query_heads)
+    fitting = max(named.max_positions or 0, recipe.settings.task.tokens_per_sample)
+    positions = (options.max_target_positions or fitting) if architecture.learned_positions else None
+    return replace(architecture, max_positions=positions)
+
+
+def _with_query_heads(architecture: Architecture, count: int) -> Architecture:
+    """They share keys and values in groups of the architecture's size, or its largest factor that fits."""
+    size, remainder = divmod(architecture.dim, count)
+    if remainder:
+        raise UserError(
+            f"decoder_embed_dim={architecture.dim} does not divide into decoder_attention_heads={count}. "
+            "Set the number of heads to a divisor of the width."
+        )
+    if architecture.rotary and size % 2:
+        raise UserError(
+            f"decoder_embed_dim={architecture.dim} gives each of decoder_attention_heads={count} an odd size, {size}. "
+            "Rotary positions need an even one."
+        )
+    group = math.gcd(count, architecture.queries_per_head)
+    return replace(
+        architecture, kv_heads=count // group, queries_per_head=group, head_size=architecture.head_size and size
+    )
+
+
+def _check_typed_shape(recipe: Recipe, pretrained: Architecture) -> None:
+    options, actual = recipe.settings.model, _shape(pretrained)
+    typed = {key: getattr(options, key) for key in actual if key in recipe.typed}
+    clashes = [(f"{key}={value}", key) for key, value in typed.items() if value not in (None, actual[key])]
+    if "arch" in recipe.typed:
+        implied = _shape(named_architecture(options.arch))
+        sized_elsewhere = {"vocab_size", "max_target_positions", *typed}
+        clashes += [
+            (f"arch={options.arch}", key)
+            for key in actual
+            if key not in sized_elsewhere and implied[key] != actual[key]
+        ]
+    if clashes:
+        (request, key), source = clashes[0], recipe.settings.checkpoint.finetune_from_model
+        raise UserError(
+            f"{request} disagrees with {source}, which has {key}={actual[key]}. "
+            "Leave it out, or add finetune_from_model=null to train that shape from scratch."
+        )

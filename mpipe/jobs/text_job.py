@@ -1,0 +1,370 @@
+"""What a recipe asks for, made definite: the model, the data and where the weights come from."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mpipe.checkpoint.directory import CheckpointDirectory, find_checkpoint
+from mpipe.checkpoint.manifest import FORMAT_VERSION
+from mpipe.checkpoint.slices import StoredCheckpoint
+from mpipe.config.recipe import Recipe
+from mpipe.config.settings import Settings
+from mpipe.data.batching.feed import EvaluationFeed, TrainingFeed
+from mpipe.data.batching.samples import Batch
+from mpipe.data.batching.words import count_words
+from mpipe.data.store.streams import Corpus
+from mpipe.data.store.text import Text
+from mpipe.data.store.tokens import WHOLE, TokenData, locate_data, open_corpus
+from mpipe.data.tokenize.agreement import check_bare_ids, with_tokenizer
+from mpipe.data.tokenize.encoders import Encoder
+from mpipe.data.tokenize.format_1 import Format1Text
+from mpipe.data.tokenize.prepare import Say, prepare_cached, prepare_folder
+from mpipe.data.tokenize.tokenizer import Tokenizer
+from mpipe.errors import UserError
+from mpipe.hardware.kernels import Kernels
+from mpipe.interop.hf.base_files import BaseFiles
+from mpipe.interop.hf.configs import options_of, parse
+from mpipe.jobs.pretrained import pretrained_architecture, pretrained_files, pretrained_weights, trained_length
+from mpipe.jobs.resuming import changed_training, refuse_to_resume
+from mpipe.jobs.shape import dropout_rates, model_settings, resolve_architecture, tuning_settings, usual_vocabulary
+from mpipe.jobs.vocabulary import check_new_tokens_learn, choose_tokenizer, rows_needed, with_bpe
+from mpipe.model.decoder.adapters import WithFreshAdapters
+from mpipe.model.decoder.architecture import Architecture, named_architecture
+from mpipe.model.decoder.units import Unit, build_unit
+from mpipe.model.decoder.weights import InitialWeights, WeightSource, WithNewTokens
+from mpipe.model.parallel_group import ParallelGroup
+from mpipe.model.spec import Share
+from mpipe.planner.cost.profile import Workload
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """The mistakes that can be found at once, before any worker starts."""
+    settings = recipe.settings
+    named_architecture(settings.model.arch)
+    if not settings.samples_per_batch:
+        raise UserError("Set batch_size or max_tokens, or start from a recipe such as recipe=tiny.")
+    locate_data(settings.task.data)
+    if not settings.checkpoint.finetune_from_model:
+        resolve_architecture(recipe, None, None)
+
+
+def prepare(recipe: Recipe, out: str | None, say: Say) -> None:
+    """`mpipe prepare`."""
+    if not out:
+        raise UserError("Say where to write: mpipe prepare data=TEXT out=DIR.")
+    job = TextJob.draft(recipe, resuming=False).with_tokenizer(say)
+    prepare_folder(job.data, job.tokenizer_for_text(), Path(out).expanduser(), say)
+
+
+def _check_one_dropout(base: BaseFiles, recipe: Recipe) -> None:
+    options = options_of(parse(base.config))
+    if (separate := options.separate_dropout()) and recipe.settings.model.dropout is None:
+        rate = options.architecture().dropout
+        raise UserError(
+            f"{recipe.settings.checkpoint.finetune_from_model} has {separate} and a residual dropout of {rate}, and "
+            f"mpipe has one rate for both. Choose it, as in dropout={rate}."
+        )
+
+
+@dataclass(frozen=True)
+class TextJob:
+    recipe: Recipe
+    pretrained: Architecture | None
+    resume: StoredCheckpoint | None = None
+    corpus: Corpus | None = None
+    evaluating: bool = False
+    """Then the model is frozen, and the corpus holds only what is to be scored."""
+    keeps_keys: bool = False
+    """For generating text."""
+    text_format: int = FORMAT_VERSION
+    """The format by whose rules text becomes ids."""
+    tokenizer: Tokenizer | None = None
+    """Known after `with_tokenizer` or `with_data`."""
+    base: BaseFiles | None = None
+    """Known after `with_base_files`."""
+
+    @staticmethod
+    def for_inference(recipe: Recipe) -> "TextJob":
+        return replace(TextJob.draft(recipe, resuming=False), evaluating=True)
+
+    @staticmethod
+    def draft(recipe: Recipe, resuming: bool) -> "TextJob":
+        """All that is known without reading the data."""
+        newest = CheckpointDirectory(recipe.save_dir).newest() if resuming else None
+        resume = StoredCheckpoint.open(newest) if newest else None
+        source = recipe.settings.checkpoint.finetune_from_model
+        pretrained: Architecture | None
+        if source and resume and resume.manifest.setting("checkpoint", "finetune_from_model") == source:
+            pretrained = resume.manifest.decoder.plain  # The source itself may be gone by now.
+        else:
+            pretrained = pretrained_architecture(source) if source else None
+        return TextJob(
+            recipe, pretrained, resume, text_format=resume.manifest.text_format if resume else FORMAT_VERSION
+        )
+
+    @property
+    def data(self) -> Text | TokenData:
+        data = locate_data(self.recipe.settings.task.data, self.recipe.settings.task.text_key)
+        return Format1Text(data.path, data.key) if isinstance(data, Text) and self.text_format == 1 else data
+
+    @property
+    def plan_depends_on_data(self) -> bool:
+        task = self.recipe.settings.task
+        return self.vocabulary_depends_on_data or task.sample_break_mode != "none" or task.add_bos_token
+
+    @property
+    def vocabulary_depends_on_data(self) -> bool:
+        task = self.recipe.settings.task
+        return not (self.pretrained or self.recipe.settings.model.vocab_size) and bool(task.data or task.tokenizer)
+
+    @property
+    def vocabulary_is_bounded(self) -> bool:
+        """Known, or no larger than the usual size, as that of a tokenizer trained on the spot."""
+        task = self.recipe.settings.task
+        is_known = self.corpus is not None or not self.vocabulary_depends_on_data
+        return is_known or (not task.tokenizer and isinstance(self.data, Text))
+
+    @property
+    def architecture(self) -> Architecture:
+        from_data = self.corpus.vocab_size if self.corpus and self.vocabulary_depends_on_data else None
+        if self.corpus and self.pretrained and not self.evaluating:
+            settled = self.resume.manifest.decoder.vocab_size if self.resume else None
+            from_data = settled or rows_needed(self.recipe, self.corpus, self.pretrained.vocab_size)
+        architecture = resolve_architecture(self.recipe, self.pretrained, from_data)
+        return architecture.for_inference if self.evaluating else architecture
+
+    @cached_property
+    def training(self) -> TrainingFeed:
+        assert self.corpus is not None
+        return TrainingFeed(self.corpus, self.recipe.settings, self._positions)
+
+    @cached_property
+    def _evaluation(self) -> EvaluationFeed:
+        assert self.corpus is not None and self.evaluating
+        return EvaluationFeed(self.corpus, self.recipe.settings, self._positions)
+
+    @property
+    def _feed(self) -> TrainingFeed | EvaluationFeed:
+        return self._evaluation if self.evaluating else self.training
+
+    @property
+    def _positions(self) -> int:
+        """The length beyond which a sample is dropped."""
+        settings, architecture = self.recipe.settings, self.architecture
+        learned = architecture.max_positions if architecture.learned_positions else None
+        return learned or settings.model.max_target_positions or settings.task.tokens_per_sample
+
+    @property
+    def workload(self) -> Workload:
+        """With the data: the longest sample that will run, and the most samples in an update. Without: bounds."""
+        settings = self.recipe.settings
+        if self.corpus:
+            length, samples = self._feed.longest, self._feed.most_samples
+        else:
+            length = min(settings.task.tokens_per_sample, settings.dataset.max_tokens or 2**63)
+            samples = max(settings.samples_per_batch, 1) * settings.most_batches_per_update
+        common = settings.common
+        return Workload(
+            self.architecture,
+            length,
+            samples,
+            common.memory_efficient,
+            common.fp32_gradients,
+            settings.optimizer,
+            self.keeps_keys,
+        )
+
+    @property
+    def data_identity(self) -> str:
+        """What a position in the data is counted in."""
+        assert self.corpus is not None
+        task, dataset = self.recipe.settings.task, self.recipe.settings.dataset
+        subset = self.corpus.subsets["eval"] if self.evaluating else self.corpus.train
+        keys: dict[str, object] = {"tokens_per_sample": task.tokens_per_sample}
+        if task.sample_break_mode != "none":
+            keys |= {"sample_break_mode": task.sample_break_mode, "max_target_positions": self._positions}
+            keys |= dataset.model_dump(include={"batch_size", "max_tokens", "required_batch_size_multiple"})
+        return ", ".join([subset.fingerprint, *(f"{key}={value}" for key, value in keys.items() if value)])
+
+    @property
+    def resolved_settings(self) -> Settings:
+        architecture = self.architecture
+        values = model_settings(architecture) | dropout_rates(architecture)
+        if not architecture.learned_positions:  # Then it only limits the samples.
+            values.pop("max_target_positions", None)
+        overrides = {("model", key): value for key, value in values.items()}
+        return self.recipe.with_overrides(overrides | {("checkpoint", "save_dir"): str(self.recipe.save_dir)}).settings
+
+    @property
+    def _scores_whole(self) -> bool:
+        """A single file has no subsets, unless one is asked for."""
+        data, is_chosen = self.data, "gen_subset" in self.recipe.typed
+        return not is_chosen and (bool(data.path) if isinstance(data, Text) else not data.paths[0].is_dir())
+
+    @property
+    def evaluated_part(self) -> str:
+        return "all of" if self._scores_whole else f"the {self.recipe.settings.dataset.gen_subset} part of"
+
+    def training_fingerprint(self, say: Say) -> str:
+        """Of the part of a text that training would read. It needs the tokenizer."""
+        assert isinstance(self.data, Text)
+        prepared = prepare_cached(self.data, self.tokenizer_for_text(), say)
+        return open_corpus(prepared, {"train": "train"}).train.fingerprint
+
+    def with_tokenizer(self, say: Say) -> "TextJob":
+        tokenizer = self.tokenizer or choose_tokenizer(self.recipe, self.pretrained, self.resume, say)
+        return replace(self, tokenizer=tokenizer)
+
+    def with_base_files(self, say: Say) -> "TextJob":
+        """Reads what came with the model, and has it stop at the token that ends the data's documents."""
+        source = str(self.resume.folder) if self.resume else self.recipe.settings.checkpoint.finetune_from_model
+        base = pretrained_files(source, say) if source else BaseFiles()
+        if source and base.config and not (self.evaluating or find_checkpoint(source)):
+            _check_one_dropout(base, self.recipe)
+        if self.tokenizer and self.tokenizer.is_hugging_face:
+            base = base.stopping_at(self.tokenizer.end_id, self.corpus.end_id if self.corpus else None)
+        return replace(self, base=base)
+
+    def with_data(self, say: Say) -> "TextJob":
+        """Opens the subsets for training and validation or, if `evaluating`, only the one to score."""
+        corpus = (named := self.with_tokenizer(say))._open_corpus(say)
+        if self.pretrained and not (named.tokenizer or self.resume or "vocab_size" in self.recipe.typed):
+            corpus.check_ids(self.pretrained.vocab_size)  # Nothing shows that the data's tokenizer extends the model's.
+        tokenizer = with_bpe(corpus.tokenizer, self.recipe.settings.task.bpe)
+        job = replace(self, corpus=corpus, tokenizer=tokenizer)
+        corpus.check_ids(rows := job.architecture.vocab_size)
+        if self.pretrained and rows > (old_rows := self.pretrained.vocab_size) and not (self.evaluating or self.resume):
+            check_new_tokens_learn(corpus, job.architecture, old_rows)
+            say(f"The vocabulary grows from {old_rows:,} to {rows:,} tokens. New ones start as the mean of the old.")
+        job._check_resumable()
+        if job.architecture.learned_positions and job._feed.longest > job._positions:
+            raise UserError(
+                f"add_bos_token makes samples of {job._feed.longest} tokens, and the model has {job._positions} "
+                "positions. Set max_target_positions to one more than tokens_per_sample."
+            )
+        for note in job._feed.notes + job.length_warnings(job._feed.longest):
+            say(note)
+        return job
+
+    def length_warnings(self, length: int) -> list[str]:
+        """Rotary positions go on for ever, but a pretrained model has only learnt so many."""
+        rotary = self.pretrained.rotary if self.pretrained and not self.resume else None
+        source = self.recipe.settings.checkpoint.finetune_from_model or ""
+        if rotary is None or length <= (longest := max(rotary.longest, trained_length(source))):
+            return []
+        return [
+            f"Warning: {length:,} tokens at a time are beyond the context length of {source}, {longest:,} "
+            "(max_position_embeddings). It predicts poorly there, unless it is trained to."
+        ]
+
+    def with_recipe(self, recipe: Recipe) -> "TextJob":
+        return replace(self, recipe=recipe)
+
+    def build_unit(
+        self, name: str, share: Share, dtype: torch.dtype, kernels: Kernels, partners: ParallelGroup
+    ) -> Unit:
+        return build_unit(name, self.architecture, share, kernels, partners)
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """A run of format 1 whose starting model is out of reach records none, so that it is looked for again."""
+        is_unknown = self.resume and self.resume.manifest.base is None and self.pretrained
+        is_missing = is_unknown and not (self.base and self.base.config)
+        return {"text_format": self.text_format, "base": None if is_missing else self.base}
+
+    def without_data(self) -> "TextJob":
+        """The same model with samples of the full length, for asking what would fit whatever the data."""
+        recipe = self.recipe.with_overrides({("model", "vocab_size"): self.architecture.vocab_size})
+        return replace(self, recipe=recipe, corpus=None)
+
+    def evaluation_batch(self) -> Batch:
+        """Every sample of `gen_subset`, under `context_window`."""
+        return self._evaluation.batch
+
+    def evaluation_words(self) -> int | None:
+        """The words that those samples predict. None if the tokens cannot be turned back into text."""
+        if given := self.recipe.settings.eval_lm.word_count:
+            return given
+        encoder = self.tokenizer.encoder() if self.tokenizer else None
+        if encoder is None or not encoder.knows_words:
+            return None
+        return count_words(self._evaluation.without_context, encoder) or None
+
+    def weights(self, say: Say) -> WeightSource:
+        """Downloads them if need be."""
+        if self.resume:
+            return self.resume
+        source, seed = self.recipe.settings.checkpoint.finetune_from_model, self.recipe.settings.common.seed
+        if not (source and self.pretrained):
+            return WithFreshAdapters(InitialWeights(self.architecture, seed), seed)
+        stored = pretrained_weights(source, self.pretrained, say)
+        return WithFreshAdapters(WithNewTokens(stored, self.pretrained.vocab_size), seed)
+
+    def tokenizer_for_text(self) -> Tokenizer | int:
+        """A number is the size of one to train."""
+        if self.tokenizer is None and self.pretrained:
+            raise self._no_tokenizer()
+        if self.recipe.settings.task.bpe and self.tokenizer is None:
+            raise UserError("bpe splits text for a fairseq dictionary. Name that too, as in tokenizer=dict.txt.")
+        return self.tokenizer or usual_vocabulary(self.recipe)
+
+    def encoder(self) -> Encoder:
+        """For prompts and generated text."""
+        if self.tokenizer is None:
+            raise self._no_tokenizer()
+        return self.tokenizer.encoder()
+
+    @property
+    def stop_ids(self) -> list[int]:
+        assert self.base is not None
+        return self.base.stop_ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        ids = self.encoder().encode_prompt(text)
+        if max(ids) >= (size := self.architecture.vocab_size):
+            raise UserError(f"The prompt has token id {max(ids):,}, and the model has {size:,}. Use its own tokenizer.")
+        return ids
+
+    def _no_tokenizer(self) -> UserError:
+        return UserError(
+            f"{self.recipe.settings.checkpoint.finetune_from_model or self.data} comes without a tokenizer. "
+            "Name the one that belongs to it, as in tokenizer=openai-community/gpt2 or tokenizer=dict.txt."
+        )
+
+    def _open_corpus(self, say: Say) -> Corpus:
+        data, dataset = self.data, self.recipe.settings.dataset
+        wanted = {"train": dataset.train_subset}
+        if self.evaluating:
+            wanted = {"eval": WHOLE if self._scores_whole else dataset.gen_subset}
+        elif not dataset.disable_validation:
+            wanted["valid"] = dataset.valid_subset
+        if isinstance(data, Text):
+            holds_out = WHOLE not in wanted.values() or len(data.files) > 1
+            corpus = open_corpus(prepare_cached(data, self.tokenizer_for_text(), say, holds_out), wanted)
+            return replace(corpus, tokenizer=self.tokenizer or corpus.tokenizer)
+        corpus = open_corpus(data, wanted)
+        if self.resume and corpus.tokenizer:  # A resumed run checks the tokens themselves.
+            if not (self.tokenizer and self.tokenizer.is_hugging_face and corpus.tokenizer.is_hugging_face):
+                return corpus
+            return replace(corpus, tokenizer=self.tokenizer, vocab_size=self.tokenizer.encoder().vocab_size)
+        if self.tokenizer and not (corpus.tokenizer or self.resume):
+            check_bare_ids(corpus, self.tokenizer, str(data), say)
+        if self.tokenizer and not corpus.tokenizer and self.text_format == 1:
+            return replace(
+                with_tokenizer(corpus, self.tokenizer.as_in_format_1(), str(data), say), tokenizer=self.tokenizer
+            )
+        return with_tokenizer(corpus, self.tokenizer, str(data), say)
+
+    def _check_resumable(self) -> None:
+        if self.resume is None:
+            return
+        manifest, current = self.resume.manifest, self.architecture
+        before = replace(manifest.decoder, **dropout_rates(current))
+        then, now = (model_settings(each) | tuning_settings(each) for each in (before, current))
+        changes = [f"{key} was {then[key]} and is now {now[key]}" for key in now if then[key] != now[key]]
+        if before != current and not changes:
+            changes.append("the arch is another")
+        refuse_to_resume(self.recipe, changes + changed_training(manifest, self.recipe.settings, self.data_identity))

@@ -1,0 +1,106 @@
+"""Where weights come from, and the sources that draw, check and extend them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mpipe.errors import UserError
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.spec import TOKEN_TABLE, TensorSpec
+from mpipe.utils.seeds import derive_seed
+
+# Rows are drawn in blocks with a seed each, so a rank can draw its share without the rest.
+_BLOCK_ROWS = 256
+_PADDING_ROW = 1
+
+
+class WeightSource(Protocol):
+    def read(self, spec: TensorSpec, rows: range) -> Tensor:
+        """These rows of a parameter, on the CPU."""
+
+
+@dataclass(frozen=True)
+class CheckedFinite:
+    """Refuses a model that is broken from the start, which training would take for one that has diverged."""
+
+    source: WeightSource
+    name: str
+
+    def read(self, spec: TensorSpec, rows: range) -> Tensor:
+        values = self.source.read(spec, rows)
+        # A block at a time, since the mask of a whole embedding would take memory that no plan counts.
+        if not all(block.isfinite().all() for block in values.split(_BLOCK_ROWS)):
+            raise UserError(
+                f"{self.name} holds NaN or infinite values in {spec.name}, before any training. "
+                "Start from a sound copy of it, or from an earlier checkpoint."
+            )
+        return values
+
+
+@dataclass(frozen=True)
+class WithNewTokens:
+    """Adds rows to the embedding and the head. Each is the mean of the old ones, so predictions hardly change."""
+
+    source: WeightSource
+    old_rows: int
+
+    def read(self, spec: TensorSpec, rows: range) -> Tensor:
+        if spec.name not in (TOKEN_TABLE, "head.weight"):
+            return self.source.read(spec, rows)
+        old = replace(spec, shape=(self.old_rows, *spec.shape[1:]))
+        if rows.stop <= self.old_rows:
+            return self.source.read(old, rows)
+        table = self.source.read(old, range(self.old_rows))
+        mean = sum(block.double().sum(0) for block in table.split(_BLOCK_ROWS)) / torch.tensor(self.old_rows)
+        new = mean.to(table.dtype).expand(rows.stop - max(rows.start, self.old_rows), -1)
+        return torch.cat([table[rows.start :], new])
+
+
+@dataclass(frozen=True)
+class InitialWeights:
+    """Fixed by the seed and each parameter's name. Drawn on the CPU, since GPU models disagree."""
+
+    architecture: Architecture
+    seed: int
+
+    def read(self, spec: TensorSpec, rows: range) -> Tensor:
+        first = rows.start - rows.start % _BLOCK_ROWS
+        last = min(math.ceil(rows.stop / _BLOCK_ROWS) * _BLOCK_ROWS, spec.shape[0])
+        drawn = torch.empty(last - first, *spec.shape[1:])
+        for start, block in zip(range(first, last, _BLOCK_ROWS), drawn.split(_BLOCK_ROWS)):
+            self._fill(block, spec, torch.Generator().manual_seed(derive_seed(self.seed, spec.name, start)))
+        is_fairseq_table = self.architecture.init in ("fairseq", "megatron") and spec.name.startswith("embed")
+        if is_fairseq_table and first <= _PADDING_ROW < last:
+            drawn[_PADDING_ROW] = 0
+        return drawn[rows.start - first : rows.stop - first]
+
+    def _fill(self, block: Tensor, spec: TensorSpec, generator: torch.Generator) -> None:
+        architecture = self.architecture
+        if spec.role in ("norm_weight", "norm_bias"):
+            block.fill_(spec.role == "norm_weight")
+        elif architecture.init in ("gpt2", "llama"):
+            shrinks_with_depth = architecture.init == "gpt2" and spec.role == "out_weight"
+            std = 0.02 / math.sqrt(2 * architecture.layers) if shrinks_with_depth else 0.02
+            block.normal_(std=0.0 if spec.role.endswith("bias") else std, generator=generator)
+        elif spec.role in ("tokens", "positions", "weight"):
+            block.normal_(std=architecture.dim**-0.5, generator=generator)
+        else:
+            bound = self._uniform_bound(spec)
+            block.uniform_(-bound, bound, generator=generator)
+
+    def _uniform_bound(self, spec: TensorSpec) -> float:
+        """fairseq uses Xavier's rule for attention and leaves the rest at `nn.Linear`'s default."""
+        dim = self.architecture.dim
+        if self.architecture.init == "megatron":
+            # Xavier's rule with the gain of a model-parallel run, whatever the split, since that is how
+            # the published models were made.
+            inner = dim if spec.name.startswith("attn") else self.architecture.ffn_dim
+            return math.sqrt(3 / (dim + inner)) if spec.role.endswith("weight") else 0.0
+        if spec.name.startswith("mlp"):
+            return (dim if spec.role.startswith("in") else self.architecture.ffn_dim) ** -0.5
+        xavier = math.sqrt(3 / dim)
+        bounds = {"in_weight": xavier / math.sqrt(2), "in_bias": dim**-0.5, "out_weight": xavier, "out_bias": 0.0}
+        return bounds[spec.role]

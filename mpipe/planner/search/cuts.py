@@ -1,0 +1,202 @@
+"""Branch and bound over the choice of sites, their order and the cuts between them.
+
+No update is shorter than the time a micro-batch takes to reach some stage and return from it, plus all of
+that stage's own work. The least such bound for "these sites take the units from here on" has an exact
+recurrence. It steers each dive to a promising pipeline, which the simulator then times, and it rules out
+the branches that cannot beat the best so far.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import permutations, product
+from typing import NamedTuple
+
+import numpy as np
+
+from mpipe.planner.cost.costs import Costs, DeviceGroup
+from mpipe.planner.cost.sorts import count_sorts
+from mpipe.planner.plan import Replica
+from mpipe.planner.schedule import lead
+from mpipe.planner.search.runs import Runs
+from mpipe.planner.search.stack_table import StackRuns, StackTable
+from mpipe.planner.search.stage_table import Pace, StageTable
+
+# Up to this many subsets of the sites, every order is open. Beyond, a few sensible orders are.
+_MOST_SUBSETS = 256
+
+Table = StageTable | StackTable
+Remaining = tuple[int, ...]
+"""The classes of the sites that are still to be placed."""
+
+
+def likeness(site: DeviceGroup, costs: Costs) -> Hashable:
+    """Equal for sites that compute and hold exactly the same."""
+    devices = [costs.profile.devices[shard.rank] for shard in site]
+    widths = [tuple(map(len, shard.share)) for shard in site]
+    machines = [device.machine - devices[0].machine for device in devices]
+    return tuple(zip((id(d.costs) for d in devices), (d.budget_bytes for d in devices), widths, machines))
+
+
+def whole_model_seconds(site: DeviceGroup, costs: Costs, size: int) -> float:
+    counts = count_sorts(costs.workload.architecture)
+    return sum(count * sum(costs.unit_seconds(site, sort, size)) for sort, count in counts.items())
+
+
+class Orders:
+    """Which sites a pipeline may use, and which may come next. Sites that are alike form one class."""
+
+    def __init__(self, sites: Sequence[DeviceGroup], costs: Costs, stages: int | None) -> None:
+        devices = costs.profile.devices
+        by_class: dict[Hashable, list[DeviceGroup]] = {}
+        for site in sites:
+            by_class.setdefault((devices[site[0].rank].machine, likeness(site, costs)), []).append(site)
+        self.classes = list(by_class.values())
+        self._any_order = math.prod(len(members) + 1 for members in self.classes) <= _MOST_SUBSETS
+        if self._any_order:
+            counts = product(*(range(len(members) + 1) for members in self.classes))
+            starts = [tuple(Counter(dict(enumerate(taken))).elements()) for taken in counts]
+        else:
+            starts = [chain[-length:] for chain in self._chains(costs) for length in range(1, len(chain) + 1)]
+        self.starts = sorted(
+            {start for start in starts if start and stages in (None, len(start))}, key=lambda s: (len(s), s)
+        )
+
+    def _chains(self, costs: Costs) -> Iterator[Remaining]:
+        """Machine by machine, the roomiest first since it holds most in flight. Also without the slowest."""
+        devices = costs.profile.devices
+        sites = [members[0] for members in self.classes]
+        room = [sum(devices[shard.rank].budget_bytes for shard in site) for site in sites]
+        machines = [devices[site[0].rank].machine for site in sites]
+        roomiest = {machine: max(r for r, m in zip(room, machines) if m == machine) for machine in machines}
+        order = sorted(range(len(sites)), key=lambda i: (-roomiest[machines[i]], machines[i], -room[i]))
+        seconds = [whole_model_seconds(site, costs, 1) for site in sites]
+        for tolerance in (math.inf, 4.0, 1.5):
+            kept = [i for i in order if tolerance == math.inf or seconds[i] <= tolerance * min(seconds)]
+            yield tuple(i for i in kept for _ in self.classes[i])
+
+    def moves(self, remaining: Remaining) -> Iterator[tuple[int, Remaining]]:
+        for index in range(len(remaining) if self._any_order else 1):
+            if index == 0 or remaining[index] != remaining[index - 1]:
+                yield remaining[index], remaining[:index] + remaining[index + 1 :]
+
+
+class Placed(NamedTuple):
+    site: DeviceGroup
+    table: Table
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The first stages of a pipeline."""
+
+    bound: float
+    remaining: Remaining
+    placed: tuple[Placed, ...] = ()
+    round_trip: float = 0.0
+    """One micro-batch through the placed stages and back."""
+    longest: float = 0.0
+    """The bound that the placed stages alone put on the pipeline."""
+    step: float = 0.0
+
+
+class CutSearch:
+    """The pipelines over some sites, at one size of micro-batch and group, and with or without overlap."""
+
+    def __init__(
+        self,
+        runs: Runs | StackRuns,
+        costs: Costs,
+        orders: Orders,
+        template: Replica,
+        table_for: Callable[[DeviceGroup, Pace], Table],
+    ) -> None:
+        self._runs, self._costs, self._orders, self._template, self._table_for = (
+            runs,
+            costs,
+            orders,
+            template,
+            table_for,
+        )
+        self._groups = template.groups(template.samples)
+        sites = [site for members in orders.classes for site in members[:2]]
+        size = self._group_samples = template.micro_batch_size * template.group_size
+        self._least_send = min(
+            (costs.send_seconds(a, b, size) for a in sites for b in sites if a is not b), default=0.0
+        )
+        self.transitions = 0
+        """A measure of the work done, for the caller's limit."""
+        self._rest = cache(self._least_bound)
+
+    def roots(self) -> list[Branch]:
+        branches = [Branch(float(self._rest(start)[0]), start) for start in self._orders.starts]
+        return [branch for branch in branches if math.isfinite(branch.bound)]
+
+    def children(self, branch: Branch, cutoff: float) -> list[Branch]:
+        """Every next stage that might lead to an update shorter than `cutoff`."""
+        start = branch.placed[-1].stop if branch.placed else 0
+        size, numbers = self._group_samples, self._runs.number[start]
+        children = []
+        for chosen, remaining in self._orders.moves(branch.remaining):
+            site = next(s for s in self._orders.classes[chosen] if all(s is not p.site for p in branch.placed))
+            table = self._table(chosen, len(remaining))
+            arrival = branch.round_trip
+            if branch.placed:
+                ends = branch.placed[-1].site, site
+                arrival += sum(
+                    self._costs.send_seconds(a, b, size, self._runs.units[start]) for a, b in permutations(ends)
+                )
+            seconds = table.seconds[numbers]
+            longest = np.maximum(branch.longest, arrival + self._own_work(seconds, len(remaining), start > 0))
+            onward = arrival + seconds + self._return_trip(remaining) + self._rest(remaining)
+            steps = np.maximum(branch.step, table.step_seconds[numbers])
+            bounds = np.maximum(longest, onward) + steps
+            for stop in np.flatnonzero(bounds < cutoff).tolist():
+                placed = (*branch.placed, Placed(site, table, start, stop))
+                children.append(
+                    Branch(bounds[stop], remaining, placed, arrival + seconds[stop], longest[stop], steps[stop])
+                )
+        return children
+
+    def replica(self, leaf: Branch) -> Replica:
+        template = self._template
+        stages = tuple(table.stage(site, start, stop) for site, table, start, stop in leaf.placed)
+        overlap = template.overlap and len(stages) > 1
+        return replace(template, stages=stages, overlap=overlap)
+
+    def _table(self, chosen: int, later_stages: int) -> Table:
+        ahead, count, template = (lead(later_stages, self._template.overlap), self._groups, self._template)
+        sizes = (template.micro_batch_size, template.group_size)
+        pace = Pace(*sizes, template.overlap, min(ahead, count), count > ahead, count >= ahead, count)
+        return self._table_for(self._orders.classes[chosen][0], pace)
+
+    def _own_work(self, seconds: np.ndarray, later_stages: int, has_previous: bool | np.ndarray) -> np.ndarray:
+        waits = 0.0 if self._template.overlap else self._least_send * (has_previous + min(later_stages, 1))
+        return self._groups * seconds + (self._groups - 1) * waits
+
+    def _return_trip(self, remaining: Remaining) -> float:
+        return 2 * self._least_send if remaining else 0.0
+
+    def _least_bound(self, remaining: Remaining) -> np.ndarray:
+        """By first unit: the least bound if exactly these sites take all the units from there on."""
+        count = len(self._runs.units)
+        least = np.full(count + 1, np.inf)
+        if not remaining:
+            least[count] = 0.0
+            return least
+        for chosen, later in self._orders.moves(remaining):
+            rest = self._rest(later)
+            stops = np.flatnonzero(np.isfinite(rest))
+            if not stops.size:
+                continue
+            self.transitions += 1
+            first, last = stops[0], stops[-1] + 1
+            seconds = self._table(chosen, len(later)).seconds[self._runs.number[:last, first:last]]
+            own = self._own_work(seconds, len(later), np.arange(last)[:, None] > 0)
+            bounds = np.maximum(own, seconds + (self._return_trip(later) + rest[first:last]))
+            np.minimum(least[:last], bounds.min(1), out=least[:last])
+        return least

@@ -1,0 +1,205 @@
+"""The fastest single pipeline on some ranks."""
+
+import heapq
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import count, product
+from typing import NamedTuple
+
+from mpipe.config.settings import Settings
+from mpipe.planner.cost.costs import Costs, DeviceGroup
+from mpipe.planner.cost.predict import update_seconds
+from mpipe.planner.cost.sorts import count_sorts
+from mpipe.planner.plan import Plan, Replica
+from mpipe.planner.search.cuts import Branch, CutSearch, Orders, Table, likeness
+from mpipe.planner.search.offload_levels import Offload, OffloadLevels
+from mpipe.planner.search.runs import Runs
+from mpipe.planner.search.stack_table import StackRuns, StackTable
+from mpipe.planner.search.stage_table import Pace, Recompute, StageTable
+
+# Work is counted in steps of roughly a microsecond, not timed, so that equal profiles give equal plans.
+_TABLE_STEPS, _TRANSITION_STEPS, _BRANCH_STEPS, _STAGE_STEPS, _PASS_STEPS = 400, 100, 3, 150, 4
+_LADDER_STEPS, _OFFLOAD_FACTOR = 0.05, 5
+_MOST_SIMULATED_PASSES = 64
+
+Shape = tuple[int, int]
+"""Samples a micro-batch, and micro-batches a group."""
+Found = tuple[Replica, float]
+"""With its seconds an update."""
+
+
+@dataclass(frozen=True)
+class Bindings:
+    """What the user has fixed. None leaves the choice to the planner."""
+
+    stages: int | None = None
+    tensor_parallel: int | None = None
+    replicas: int | None = None
+    recompute: Recompute = "auto"
+    offload: Offload = "auto"
+
+    @staticmethod
+    def of(settings: Settings) -> "Bindings":
+        options = settings.parallel
+        stages, width, replicas = (
+            None if n == "auto" else n for n in (options.stages, options.tensor_parallel, options.replicas)
+        )
+        return Bindings(stages, width, replicas, options.recompute, options.offload)
+
+
+class _Option(NamedTuple):
+    guess: float
+    bound: float
+    layout: int
+    template: Replica
+
+
+class PipelineSearch:
+    def __init__(self, costs: Costs, bindings: Bindings, allowances: Sequence[int] = ()) -> None:
+        """`allowances` has the bytes that each rank may offload. Without it all state is resident."""
+        self._costs, self._bindings, self._allowances = costs, bindings, allowances
+        self._runs = StackRuns(costs.stack) if costs.stack else Runs(costs.workload.decoder)
+        self._tables: dict[Hashable, Table] = {}
+        self._ladders: dict[Hashable, Sequence[OffloadLevels]] = {}
+        self._counts = count_sorts(costs.workload.architecture)
+        self._seconds_by_sort = cache(
+            lambda site, size: [sum(costs.unit_seconds(site, sort, size)) for sort in self._counts]
+        )
+        self.steps = 0.0
+
+    def fastest(
+        self,
+        layouts: Sequence[Sequence[DeviceGroup]],
+        samples: int,
+        state_share: float,
+        effort: float,
+        to_beat: float = math.inf,
+    ) -> Found | None:
+        """The best replica over any of the layouts' sites.
+
+        It is the very best unless `effort` steps run out first. Some plan is found whenever one fits.
+        """
+        template = Replica((), samples=samples, state_share=state_share)
+        sizes = [size for size in self._costs.profile.micro_batch_sizes if size <= samples]
+        best = self._fastest_of(layouts, template, [(size, 1) for size in sizes], effort, to_beat)
+        # Groups only cost memory, unless they spare fetches. Double their samples while that pays.
+        span, misses = 1, 0
+        while best and span < samples and misses < 2 and Plan((best[0],)).streams:
+            span *= 2
+            groups = math.ceil(samples / span)
+            shapes = [(size, group) for size in sizes if (group := math.ceil(samples / size / groups)) > 1]
+            found = self._fastest_of(layouts, template, shapes, effort / 3, best[1])
+            best, misses = (found, 0) if found else (best, misses + (span > best[0].micro_batch_size))
+        return best
+
+    def _fastest_of(
+        self,
+        layouts: Sequence[Sequence[DeviceGroup]],
+        template: Replica,
+        shapes: Sequence[Shape],
+        effort: float,
+        to_beat: float,
+    ) -> Found | None:
+        costs, samples, state_share = self._costs, template.samples, template.state_share
+        best: Found | None = None
+        cutoff, limit = to_beat, self.steps + effort
+        waiting: list[tuple[float, int, CutSearch, Branch]] = []
+        ticket = count()
+
+        def dive(search: CutSearch, branches: list[Branch]) -> None:
+            nonlocal best, cutoff
+            while branches := [branch for branch in branches if branch.bound < cutoff]:
+                self.steps += _STAGE_STEPS + _BRANCH_STEPS * len(branches)
+                branch = min(branches, key=lambda branch: branch.bound)
+                for other in branches:
+                    if other is not branch:
+                        heapq.heappush(waiting, (other.bound, next(ticket), search, other))
+                if not branch.remaining:
+                    replica = search.replica(branch)
+                    passes = min(replica.groups(samples), _MOST_SIMULATED_PASSES + 8 * len(replica.stages))
+                    self.steps += len(replica.stages) * (_STAGE_STEPS + _PASS_STEPS * passes)
+                    seconds = update_seconds(Plan((replica,)), samples, costs)
+                    if seconds < cutoff:
+                        best, cutoff = (replica, seconds), seconds * (1 - 1e-9)
+                    return
+                branches = search.children(branch, cutoff)
+
+        orders: dict[int, Orders] = {}
+        for option in sorted(self._options(layouts, template, shapes), key=lambda option: option.guess):
+            if math.isfinite(cutoff) and self.steps > limit - effort / 4:
+                break
+            if option.bound >= cutoff:
+                continue
+            if option.layout not in orders:
+                orders[option.layout] = Orders(layouts[option.layout], costs, self._bindings.stages)
+            search = CutSearch(
+                self._runs,
+                costs,
+                orders[option.layout],
+                option.template,
+                lambda site, pace: self._table(site, pace, state_share),
+            )
+            roots = search.roots()
+            self.steps += _TRANSITION_STEPS * search.transitions
+            # A lone stage has no transfers to overlap.
+            dive(search, [root for root in roots if len(root.remaining) > 1 or not option.template.overlap])
+        while waiting and waiting[0][0] < cutoff and self.steps < limit:
+            _, _, search, branch = heapq.heappop(waiting)
+            dive(search, [branch])
+        return best
+
+    def _options(
+        self, layouts: Sequence[Sequence[DeviceGroup]], template: Replica, shapes: Iterable[Shape]
+    ) -> Iterator[_Option]:
+        for (index, sites), (size, group) in product(enumerate(layouts), shapes):
+            shaped = replace(template, micro_batch_size=size, group_size=group)
+            one_group, speed = self._hopes(sites, size)
+            if math.isinf(one_group := one_group * group):
+                continue
+            groups = shaped.groups(template.samples)
+            bound = one_group * max(groups / speed, 1)
+            # Offload makes each try dear, so those go in order of a guess that counts the pipeline's filling.
+            guess = one_group * (1 + (groups - 1) / speed) if self._allowances else bound
+            yield _Option(guess, bound, index, shaped)
+            # A user's layers announce their shapes, and a rank that waits for that cannot receive ahead.
+            if len(sites) > 1 and groups > 2 and not self._costs.stack:
+                yield _Option(guess, bound, index, replace(shaped, overlap=True))
+
+    def _hopes(self, sites: Sequence[DeviceGroup], size: int) -> tuple[float, float]:
+        """Ignoring memory: a micro-batch's seconds with each unit on its best site, and the sites' worth in those."""
+        seconds = [self._seconds_by_sort(site, size) for site in sites]
+        fastest = [min(of_sort) for of_sort in zip(*seconds)]
+        one_pass = sum(units * least for units, least in zip(self._counts.values(), fastest))
+        if math.isinf(one_pass):
+            return math.inf, 1.0
+        speeds = sorted((max(least / own for least, own in zip(fastest, row)) for row in seconds), reverse=True)
+        return one_pass, sum(speeds[: self._bindings.stages])
+
+    def allowances_of(self, ranks: Iterable[int]) -> tuple[int, ...]:
+        return tuple(self._allowances[rank] for rank in ranks) if self._allowances else ()
+
+    def _table(self, site: DeviceGroup, pace: Pace, state_share: float) -> Table:
+        costs, allowances = self._costs, self.allowances_of(shard.rank for shard in site)
+        alike = (likeness(site, costs), allowances, state_share)
+        if isinstance(self._runs, StackRuns):
+            if (alike, pace) not in self._tables:
+                self.steps += _TABLE_STEPS * len(self._runs.units)
+                rules = self._bindings.recompute, self._bindings.offload, state_share, next(iter(allowances), None)
+                self._tables[alike, pace] = StackTable(self._runs, costs, site, pace, *rules)
+            return self._tables[alike, pace]
+        if allowances and alike not in self._ladders:
+            self.steps += _LADDER_STEPS * len(site) * self._runs.ladder.size
+            self._ladders[alike] = [
+                OffloadLevels(self._runs, costs, site, shard, state_share, self._bindings.offload, allowance)
+                for shard, allowance in zip(site, allowances)
+            ]
+        key = (alike, pace if allowances else replace(pace, groups=1))
+        if key not in self._tables:
+            self.steps += _TABLE_STEPS * (1 + len(site)) * (_OFFLOAD_FACTOR if allowances else 1)
+            ladders = self._ladders.get(alike, ())
+            self._tables[key] = StageTable(
+                self._runs, costs, site, key[1], self._bindings.recompute, state_share, ladders
+            )
+        return self._tables[key]

@@ -1,0 +1,146 @@
+"""Defers weight gradients where that pays, and adjusts the cuts and the micro-batches to suit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from mpipe.model.spec import RECOMPUTABLE
+from mpipe.planner.correction import LEAST_TELLING_SECONDS
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.predict import predict, update_seconds
+from mpipe.planner.plan import Plan, Replica
+from mpipe.planner.routes import Ranks
+from mpipe.planner.search.v_schedule import folds
+
+# A change must earn the memory that it takes.
+_WORTHWHILE_GAIN = 0.998
+# Twice the transfers cost the hosts time that is not simulated.
+_WORTH_FOLDING = 0.99
+_FOLDED_CLIMBS, _HOPELESS = 2, 1.15
+_CUT_MOVES = (-1, 1, -2, 2)
+_STEPS_A_STAGE, _STEPS_A_PASS, _SETTLING_GROUPS = 600, 10, 12
+
+
+def refine(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort: float) -> Plan:
+    """Climbs from a plan that fits to its fastest neighbour that does, until there is none or `effort` runs out."""
+    if not _can_defer(costs):
+        return plan
+    samples = costs.workload.samples
+    seconds, seen = update_seconds(plan, samples, costs), {plan}
+    tries = effort / sum(map(_steps_to_time, plan.replicas, plan.split(samples)))
+    while True:
+        timed = []
+        for other in _neighbours(plan, costs):
+            if other not in seen and len(seen) <= tries:
+                seen.add(other)
+                timed.append((update_seconds(other, samples, costs), other))
+        faster = sorted((each for each in timed if each[0] < _WORTHWHILE_GAIN * seconds), key=lambda each: each[0])
+        best = next((each for each in faster if is_allowed(each[1]) and predict(each[1], costs).fits), None)
+        if best is None:
+            return plan
+        seconds, plan = best
+
+
+def fold(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort: float) -> Plan:
+    """Climbs again from pipelines that end where they begin, and keeps `plan` unless one is clearly faster."""
+    if costs.stack or not _can_defer(costs):
+        return plan
+    seconds = partial(update_seconds, samples=costs.workload.samples, costs=costs)
+    if seconds(plan) < LEAST_TELLING_SECONDS:
+        return plan
+    starts = dict.fromkeys(
+        Plan(
+            tuple(
+                _staircase(replace(each, overlap=overlap and each.depth > 1), costs, height) for each in start.replicas
+            )
+        )
+        for start in folds(plan, costs)
+        for overlap, height in ((True, 2), (False, 2), (False, 0))
+    )
+    fitting = (start for start in sorted(starts, key=seconds) if is_allowed(start) and predict(start, costs).fits)
+    best, to_beat = plan, _WORTH_FOLDING * seconds(plan)
+    for start in islice(fitting, _FOLDED_CLIMBS):
+        if seconds(start) > _HOPELESS * to_beat:
+            break
+        if seconds(climbed := refine(start, costs, is_allowed, effort / _FOLDED_CLIMBS)) < to_beat:
+            best, to_beat = climbed, seconds(climbed)
+    return best
+
+
+def _can_defer(costs: Costs) -> bool:
+    return any(device.deferrals for device in costs.profile.devices)
+
+
+def _steps_to_time(replica: Replica, samples: int) -> int:
+    """The simulator replays groups until the pipeline has settled, which takes a long one longer."""
+    stages = len(replica.stages)
+    return stages * max(_STEPS_A_STAGE, _STEPS_A_PASS * min(replica.groups(samples), _SETTLING_GROUPS * stages))
+
+
+def _neighbours(plan: Plan, costs: Costs) -> Iterator[Plan]:
+    # The slowest replica sets the pace, so equal ones gain only if they all change.
+    yield Plan(tuple(_staircase(replica, costs, len(replica.stages)) for replica in plan.replicas))
+    for index, replica in enumerate(plan.replicas):
+        for changed in _changes(replica, costs) if len(replica.stages) > 1 else ():
+            yield Plan((*plan.replicas[:index], changed, *plan.replicas[index + 1 :]))
+
+
+def _changes(replica: Replica, costs: Costs) -> Iterator[Replica]:
+    stages = replica.stages
+    yield from (_staircase(replica, costs, height) for height in (len(stages), 2, 1))
+    for ranks, deferred in {stage.ranks: stage.deferred for stage in stages}.items():
+        yield from (_deferring(replica, {ranks: max(deferred + step, 0)}, costs) for step in (1, -1))
+    yield replace(replica, overlap=not replica.overlap)
+    sizes = costs.profile.micro_batch_sizes
+    place = sizes.index(replica.micro_batch_size)
+    yield from (replace(replica, micro_batch_size=size) for size in sizes[max(place - 1, 0) : place + 2])
+    cuts = range(len(stages) - 1)
+    # A move may give these their first half-block, and so something to defer.
+    unable = {stage.ranks: 1 for stage in stages if not _may_defer(replica, stage.ranks, costs)}
+    # In a V, moving all cuts at once trades units between its ends.
+    for moved in [[cut] for cut in cuts] + [list(cuts)] * (replica.depth < len(stages)):
+        for changed in (_with_cuts_moved(replica, moved, move) for move in _CUT_MOVES):
+            yield from (changed, _deferring(changed, unable, costs))
+
+
+def _with_cuts_moved(replica: Replica, cuts: list[int], move: int) -> Replica:
+    """Unchanged if that would empty a stage. A unit that was recomputed still is."""
+    stages = list(replica.stages)
+    for cut in cuts:
+        before, after = stages[cut : cut + 2]
+        units, recompute, edge = (
+            before.units + after.units,
+            before.recompute | after.recompute,
+            len(before.units) + move,
+        )
+        if not 0 < edge < len(units) or before.residencies or after.residencies:
+            return replica
+        pair = zip((before, after), (units[:edge], units[edge:]))
+        stages[cut : cut + 2] = (replace(old, units=own, recompute=recompute & set(own)) for old, own in pair)
+    return replace(replica, stages=tuple(stages))
+
+
+def _staircase(replica: Replica, costs: Costs, height: int) -> Replica:
+    """A later stage finishes its backward passes sooner, and so has time to catch up on more."""
+    steps = {stage.ranks: min(index + 1, height) for index, stage in enumerate(replica.stages) if index}
+    return _deferring(replica, steps, costs)
+
+
+def _deferring(replica: Replica, counts: dict[Ranks, int], costs: Costs) -> Replica:
+    """A plan file has one count for all the stages of a rank."""
+    able = {ranks: count for ranks, count in counts.items() if _may_defer(replica, ranks, costs)}
+    stages = (replace(stage, deferred=able[stage.ranks]) if stage.ranks in able else stage for stage in replica.stages)
+    return replace(replica, stages=tuple(stages))
+
+
+def _may_defer(replica: Replica, ranks: Ranks, costs: Costs) -> bool:
+    own = [stage for stage in replica.stages if stage.ranks == ranks]
+    measured = [
+        costs.deferral(shard, sort, replica.micro_batch_size)
+        for stage in own
+        for sort in costs.count(stage.units)
+        for shard in stage.shards
+        if sort in RECOMPUTABLE
+    ]
+    return all(map(replica.can_defer, own)) and bool(measured) and all(measured)

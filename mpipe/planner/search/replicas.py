@@ -1,0 +1,129 @@
+"""Plans with several data-parallel replicas."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cache
+
+from mpipe.model.spec import Share, count_parameters
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.predict import replica_seconds
+from mpipe.planner.cost.profile import ITEM_BYTES
+from mpipe.planner.plan import Plan, Replica, Shard, apportion_to_all
+from mpipe.planner.search.cuts import whole_model_seconds
+from mpipe.planner.search.layouts import Grouping, Layouts
+from mpipe.planner.search.pipeline import Bindings, PipelineSearch
+
+# The part of a device that is assumed to go on activations when the optimizer state is shared out.
+_ACTIVATION_SHARE = 0.15
+# A share of 1 is what marks a lone replica, which exchanges nothing.
+_NEARLY_ALL = 1 - 1e-9
+
+
+class ReplicaSearch:
+    """Plans each group of ranks as a pipeline of its own, then balances the samples between them."""
+
+    def __init__(
+        self, costs: Costs, bindings: Bindings, layouts: Layouts, pipelines: PipelineSearch, effort: float
+    ) -> None:
+        self._costs, self._bindings, self._layouts = costs, bindings, layouts
+        self._pipelines, self._effort = pipelines, effort
+        self._rates = [self._rate(rank) for rank in range(len(costs.profile.devices))]
+        self._parameters = count_parameters(costs.workload.architecture, trained_only=True)
+        self._state_bytes = cache(costs.workload.state_bytes)
+        self._found: dict[Hashable, tuple[Sequence[int], Replica | None]] = {}
+
+    def promising_groupings(self) -> list[tuple[float, Grouping]]:
+        """Those with room for every copy, each after a hopeful guess at its seconds an update. Best first."""
+        bindings, samples = self._bindings, self._costs.workload.samples
+        smallest = (bindings.stages or 1) * (bindings.tensor_parallel or 1)
+        groupings = [
+            grouping
+            for grouping in self._layouts.replicas(bindings.replicas)
+            if len(grouping) <= samples and min(map(len, grouping)) >= smallest and self._state_shares(grouping)
+        ]
+        return sorted((self._guess(grouping), grouping) for grouping in groupings)
+
+    def plans(self, grouping: Grouping, to_beat: float) -> list[Plan]:
+        state_shares, total = self._state_shares(grouping), self._costs.workload.samples
+        rates = [sum(self._rates[rank] for rank in group) for group in grouping]
+        plans: list[Plan] = []
+        tried = set()
+        # First by the devices' speeds. Then by the pipelines' own, also in lots that suit larger micro-batches.
+        for lot in (1, 1, 4):
+            if total % lot or total // lot < len(grouping):
+                continue
+            counts = tuple(lot * count for count in apportion_to_all(total // lot, rates))
+            if counts in tried:
+                continue
+            tried.add(counts)
+            found = [replica for each in zip(grouping, counts, state_shares) if (replica := self._replica(*each))]
+            if len(found) < len(grouping):
+                break
+            plans.append(Plan(tuple(found)))
+            rates = [replica.samples / replica_seconds(replica, replica.samples, self._costs) for replica in found]
+            if total / sum(rates) > 1.1 * to_beat:
+                break
+        return plans
+
+    def _rate(self, rank: int) -> float:
+        """Samples a second if it had room for the whole model, at its best micro-batch size."""
+        site = (Shard(rank, Share.whole(self._costs.workload.architecture)),)
+        rates = (size / whole_model_seconds(site, self._costs, size) for size in self._costs.profile.micro_batch_sizes)
+        return max(rates, default=0.0) or self._layouts.speeds[rank]
+
+    def _guess(self, grouping: Grouping) -> float:
+        """Every device always busy, then the exchange, of which the ranks of a group each do a part."""
+        costs, ranks = self._costs, [rank for group in grouping for rank in group]
+        leaders = tuple(group[0] for group in grouping)
+        exchange = 6 * self._parameters / costs.slowest_link(leaders, leaders).bytes_per_second
+        machines = Counter(costs.profile.devices[rank].machine for rank in ranks)
+        queue = max(machines.values()) if len({costs.profile.devices[r].machine for r in leaders}) > 1 else 1
+        compute = costs.workload.samples / sum(self._rates[rank] for rank in ranks)
+        return compute + exchange * queue / max(map(len, grouping))
+
+    def _state_shares(self, grouping: Grouping) -> list[float]:
+        """In proportion to the memory that each replica has left. Empty if that is too little."""
+        workload, devices = self._costs.workload, self._costs.profile.devices
+        spare, state = [], []
+        for group in grouping:
+            weights, gradients, optimizer = self._state_bytes(
+                min((devices[rank].precision for rank in group), key=ITEM_BYTES.__getitem__)
+            )
+            room = sum(devices[rank].budget_bytes for rank in group) + sum(self._pipelines.allowances_of(group))
+            spare.append(room - weights - gradients)
+            state.append(optimizer)
+        if min(spare) <= 0 or sum(spare) <= min(state):
+            return []
+        if workload.keeps_matrices_whole:
+            return [_NEARLY_ALL * (index == spare.index(max(spare))) for index in range(len(spare))]
+        # Activations take about the same room on any device, however large.
+        each = _ACTIVATION_SHARE * min(devices[rank].budget_bytes for group in grouping for rank in group)
+        free = [max(room - each * len(group), 0.01 * room) for room, group in zip(spare, grouping)]
+        return [min(round(room / sum(free), 6), _NEARLY_ALL) for room in free]
+
+    def _replica(self, group: Sequence[int], samples: int, state_share: float) -> Replica | None:
+        """Groups of the same cards, spread alike over machines, are searched once."""
+        devices = self._costs.profile.devices
+        machines = list(dict.fromkeys(devices[rank].machine for rank in group))
+        cards = tuple(
+            (id(devices[r].costs), devices[r].budget_bytes, machines.index(devices[r].machine)) for r in group
+        )
+        # A lone device's best micro-batch size is the same for any share, so it is sought for one that all divide.
+        sought = (
+            2 ** (samples.bit_length() - 1) if len(group) == 1 and not self._pipelines.allowances_of(group) else samples
+        )
+        key = (cards, self._pipelines.allowances_of(group), sought, state_share)
+        if key not in self._found:
+            sites = self._layouts.sites(group, self._bindings.tensor_parallel)
+            found = self._pipelines.fastest(sites, sought, state_share, self._effort)
+            self._found[key] = (group, found[0] if found else None)
+        searched, replica = self._found[key]
+        if replica is None:
+            return None
+        renamed = dict(zip(searched, group))
+        stages = (
+            replace(stage, shards=tuple(Shard(renamed[shard.rank], shard.share) for shard in stage.shards))
+            for stage in replica.stages
+        )
+        return replace(replica, stages=tuple(stages), samples=samples)

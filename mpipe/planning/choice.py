@@ -1,0 +1,206 @@
+"""Takes a job from measurements to a plan that is known to fit, or to an explanation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Protocol
+
+from mpipe.config.settings import Precision
+from mpipe.errors import SharedError, UserError
+from mpipe.hardware.traits import Traits
+from mpipe.jobs.job import Job
+from mpipe.jobs.text_job import TextJob
+from mpipe.model.sequential.description import SequentialModel
+from mpipe.planner import plan_file
+from mpipe.planner.correction import Correction
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.predict import Forecast, predict
+from mpipe.planner.cost.profile import Profile, Workload
+from mpipe.planner.plan import Plan
+from mpipe.planner.search.layouts import widest_group
+from mpipe.planner.search.pipeline import Bindings
+from mpipe.planner.search.search import check_bindings, obeys, search
+from mpipe.planning.no_fit import NoFitError, explain_no_fit
+from mpipe.planning.what_if import capacity, least_state
+from mpipe.utils.sizes import format_bytes
+
+Once = Callable[[Callable[[], Any]], Any]
+"""Runs some work in one process and gives every process its result."""
+
+PLAN_FILE = "plan.yaml"
+_MOST_SEARCHES = 4
+_WORTH_A_LARGER_CHUNK = 0.99
+
+
+class Devices(Protocol):
+    """Real devices or catalogue cards. Every rank calls these methods together."""
+
+    @property
+    def labels(self) -> Sequence[str]: ...
+
+    @property
+    def traits(self) -> Sequence[Traits]: ...
+
+    @property
+    def precisions(self) -> Sequence[Precision]: ...
+
+    def outline(self) -> Profile:
+        """What is known without measuring: budgets, links and host memory."""
+
+    def survey(self, workload: Workload, partners: int) -> Profile: ...
+
+    def examine(self, workload: Workload, plan: Plan) -> Profile:
+        """Add the costs of exactly this plan's shares, and take what its links need out of the budgets."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    forecast: Forecast
+    costs: Costs
+
+    @property
+    def document(self) -> dict[str, Any]:
+        return plan_file.to_document(self.plan, self.forecast, self.costs)
+
+
+def refuse_the_hopeless(job: Job, devices: Devices, once: Once) -> None:
+    """Needs no measurement and no data, so it comes before any long work."""
+    workload = job.workload
+    if isinstance(job, TextJob) and job.vocabulary_depends_on_data and not job.corpus:
+        workload = replace(workload, architecture=replace(workload.decoder, vocab_size=len(devices.labels)))
+    once(lambda: check_bindings(Bindings.of(job.recipe.settings), workload, len(devices.labels)))
+    # Suggestions can be verified only for a vocabulary at least as large as the real one.
+    room = sum(capacity(devices.outline(), workload, Bindings.of(job.recipe.settings)))
+    if sum(least_state(workload, devices.precisions)) > room and once(
+        lambda: not isinstance(job, TextJob) or job.vocabulary_is_bounded
+    ):
+        raise _no_fit(job, devices, once)
+
+
+def choose_plan(job: Job, devices: Devices, once: Once) -> Planned:
+    refuse_the_hopeless(job, devices, once)
+    settings, count = job.recipe.settings, len(devices.labels)
+    bindings = Bindings.of(settings)
+    if settings.parallel.plan:
+        path = Path(settings.parallel.plan).expanduser()
+        given = once(lambda: plan_file.read_plan(path, job.architecture, count)[0])
+        if all(len(replica.stages) == bindings.stages for replica in given.replicas):
+            bindings = replace(bindings, stages=None)  # For a given V, `stages` may also count both ends.
+        if objection := _objection(given, job, bindings, devices.outline()):
+            raise SharedError(f"The plan {path} {objection}")
+        planned = _examine(_within(given, job.workload.samples), job, devices)
+        if not planned.forecast.fits:
+            raise NoFitError(
+                f"The plan {path} does not fit: {_overflow(planned)}. Edit it, or leave plan= out.", [], job
+            )
+        return planned
+    previous = once(lambda: _previous_plan(job, devices.labels)) if job.resume else None
+    if previous and not _objection(previous, job, bindings, devices.outline()):
+        planned = _examine(_within(previous, job.workload.samples), job, devices)
+        if planned.forecast.fits:
+            return planned
+
+    partners = bindings.tensor_parallel or min(count // (bindings.stages or 1) // (bindings.replicas or 1), 8)
+    partners = 1 if job.workload.keeps_matrices_whole else partners
+    costs = Costs(devices.survey(job.workload, min(partners, widest_group(job.architecture))), job.workload)
+    for _ in range(_MOST_SEARCHES):
+        plan = once(partial(search, costs, bindings))
+        if plan is None:
+            break
+        # The search interpolated between the measured shares, and could not know what new links would take.
+        planned = _examine(plan, job, devices)
+        if planned.forecast.fits:
+            return _with_larger_loss_chunks(planned, job, devices)
+        costs = planned.costs
+    raise _no_fit(job, devices, once)
+
+
+def _with_larger_loss_chunks(planned: Planned, job: Job, devices: Devices) -> Planned:
+    """Spends memory that is left over on the head, which reads its weights and gradients once for each chunk."""
+    if "head" not in planned.costs.sorts:
+        return planned
+    for smaller, tokens in pairwise(devices.traits[0].loss_chunks):
+        replicas = list(planned.plan.replicas)
+        for index, replica in enumerate(replicas):
+            if replica.micro_batch_size * job.workload.tokens_per_sample > smaller:
+                replicas[index] = replica.with_loss_chunk(tokens)
+        if (plan := Plan(tuple(replicas))) == planned.plan:
+            break
+        larger = _examine(plan, job, devices)
+        if not larger.forecast.fits or _head_seconds(larger) > _WORTH_A_LARGER_CHUNK * _head_seconds(planned):
+            break
+        planned = larger
+    return planned
+
+
+def _head_seconds(planned: Planned) -> float:
+    heads = ((replica.stages[-1].shards, replica.micro_batch_size) for replica in planned.plan.replicas)
+    return sum(sum(planned.costs.unit_seconds(shards, "head", size)) for shards, size in heads)
+
+
+def correction_for(planned: Planned, job: Job) -> Correction | None:
+    """A plan that was given stays as it is, and so does that of a run with a checkpoint."""
+    is_free = len(planned.plan.replicas) > 1 and not job.recipe.settings.parallel.plan and not job.resume
+    return Correction(planned.plan, planned.costs) if is_free else None
+
+
+def _within(plan: Plan, samples: int) -> Plan:
+    """A stored plan may be for a larger update than this run's."""
+    replicas = (replace(each, micro_batch_size=min(each.micro_batch_size, samples)) for each in plan.replicas)
+    return Plan(tuple(replace(each, group_size=min(each.group_size, each.micro_batches(samples))) for each in replicas))
+
+
+def _examine(plan: Plan, job: Job, devices: Devices) -> Planned:
+    profile = devices.examine(job.workload, plan)
+    costs = Costs(profile, job.workload)
+    for _, stage, _ in plan.placements():
+        if len({profile.devices[rank].precision for rank in stage.ranks}) > 1:
+            raise SharedError(
+                f"Ranks {list(stage.ranks)} share a stage, but compute in different types. Set precision=fp16."
+            )
+    return Planned(plan, predict(plan, costs), costs)
+
+
+def _previous_plan(job: Job, labels: Sequence[str]) -> Plan | None:
+    """The plan of the run being resumed, if it is for these devices."""
+    try:
+        plan, previous_labels = plan_file.read_plan(job.recipe.save_dir / PLAN_FILE, job.architecture, len(labels))
+    except UserError:
+        return None
+    return plan if previous_labels == list(labels) else None
+
+
+def _objection(plan: Plan, job: Job, bindings: Bindings, outline: Profile) -> str | None:
+    """Why a stored plan cannot run this job on these devices, memory aside."""
+    if isinstance(job.architecture, SequentialModel) and any(each.micro_batch_size > 1 for each in plan.replicas):
+        return "has a micro_batch_size above 1, and a batch of your own layers is always run by itself."
+    if not obeys(plan, bindings, job.architecture):
+        return "disagrees with stages, tensor_parallel, replicas, recompute or offload. Set those to auto."
+    for rank, device in enumerate(outline.devices):
+        if any(plan.residency(rank)) and not device.host:
+            return f"offloads on rank {rank}, but {device.label} has no memory apart from the host's. Give it a cap."
+    is_split = any(len(stage.shards) > 1 for _, stage, _ in plan.placements())
+    if job.workload.keeps_matrices_whole and (is_split or sum(each.state_share > 0 for each in plan.replicas) > 1):
+        return "splits matrices, and optimizer=adafactor needs them whole: no shares, and one state_share above 0."
+    return None
+
+
+def _overflow(planned: Planned) -> str:
+    if shortfall := planned.forecast.host_shortfall:
+        return f"it offloads {format_bytes(shortfall)} more than host_memory has room for"
+    rank, worst = max(enumerate(planned.forecast.ranks), key=lambda pair: pair[1].peak_bytes - pair[1].budget_bytes)
+    label = planned.costs.profile.devices[rank].label
+    need, budget = format_bytes(worst.peak_bytes), format_bytes(worst.budget_bytes)
+    return f"rank {rank} ({label}) needs {need} of a budget of {budget}"
+
+
+def _no_fit(job: Job, devices: Devices, once: Once) -> NoFitError:
+    outline = devices.outline()
+    if not isinstance(job, TextJob):  # A user's layers cannot be traced, but have been measured.
+        pairs = zip(outline.devices, devices.survey(job.workload, 1).devices)
+        outline = replace(outline, devices=[replace(device, costs=measured.costs) for device, measured in pairs])
+    message, suggestions = once(lambda: explain_no_fit(job, outline, devices.traits))
+    return NoFitError(message, suggestions, job)

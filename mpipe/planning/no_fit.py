@@ -1,0 +1,144 @@
+"""Says why nothing fits, and finds changes that do."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from mpipe.errors import SharedError
+from mpipe.hardware import host
+from mpipe.hardware.specs import parse_devices
+from mpipe.hardware.traits import Traits
+from mpipe.jobs.job import Job
+from mpipe.jobs.text_job import TextJob
+from mpipe.model.spec import count_parameters, unit_names, unit_tensors
+from mpipe.planner.cost.profile import Profile
+from mpipe.planner.search.pipeline import Bindings
+from mpipe.planning.what_if import WhatIf, capacity, least_state, narrow_down
+from mpipe.utils.sizes import GIB, MIB, format_bytes
+
+_MOST_SUGGESTIONS = 4
+_SHORTEST_SAMPLE = 16
+
+Words = list[str]
+
+
+class NoFitError(SharedError):
+    def __init__(self, message: str, suggestions: list[Words], job: Job) -> None:
+        super().__init__(message)
+        self.details = {"fits": False, "parameters": count_parameters(job.architecture), "suggestions": suggestions}
+
+
+def explain_no_fit(job: Job, outline: Profile, traits: Sequence[Traits]) -> tuple[str, list[Words]]:
+    """A message, and lists of settings each of which has been planned and found to fit."""
+    what_if = WhatIf(job, outline, traits)
+    enough_ram = _enough_ram(job, outline, what_if)
+    message = f"The model does not fit. {_needs(job, outline, what_if, enough_ram)}"
+    message += "" if isinstance(job, TextJob) else " A lower batch_size with a higher update_freq needs less."
+    can_have = enough_ram and (outline.estimated or enough_ram <= host.available_memory())
+    more_ram = [[_host_memory_word(enough_ram)]] if enough_ram and can_have else []
+    suggestions: list[Words] = []
+    for candidates in _remedies(job, more_ram):
+        fresh = (words for words in candidates if words and not any(set(known) <= set(words) for known in suggestions))
+        if len(suggestions) < _MOST_SUGGESTIONS and (words := next(filter(what_if.fits, fresh), None)):
+            suggestions.append(words)
+    if not suggestions:
+        return f"{message} It takes more or larger devices, more RAM, or a smaller model.", []
+    lines = "".join(f"\n  {' '.join(words)}" for words in suggestions)
+    return f"{message} It fits with {'any one of these' if len(suggestions) > 1 else 'this'} added:{lines}", suggestions
+
+
+def _needs(job: Job, outline: Profile, what_if: WhatIf, enough_ram: int | None) -> str:
+    workload, devices = job.workload, outline.devices
+    state = least_state(workload, [device.precision for device in devices])
+    on_devices, on_host = capacity(outline, workload, Bindings.of(job.recipe.settings))
+    parts = [
+        f"{format_bytes(size)} for {name}" for size, name in zip(state, ("weights", "gradients", "optimizer state"))
+    ]
+    shares = ", ".join(dict.fromkeys(f"{device.label}: {format_bytes(device.budget_bytes)}" for device in devices))
+    offload = f", and {format_bytes(on_host)} of host RAM is left to offload to" * (on_host > 0)
+    text = (
+        f"Its {count_parameters(workload.architecture):,} parameters need {parts[0]}, {parts[1]} and {parts[2]}. "
+        f"The devices have {format_bytes(on_devices)} ({shares}){offload}. "
+    )
+    if enough_ram:
+        missing = max(enough_ram - min(outline.host_memory.values()), MIB)
+        text += f"With activations that is {format_bytes(missing)} short: it takes {format_bytes(enough_ram)} of RAM."
+    elif sum(state) > on_devices + on_host:
+        text += f"That is {format_bytes(sum(state) - on_devices - on_host)} short, before any activations."
+    else:
+        low, high = 0, max(on_devices // len(devices) // 4, 1)
+        while high < 2**44 and not what_if.fits([], high):
+            low, high = high, 4 * high
+        _, extra = narrow_down(lambda size: what_if.fits([], size), low, high, 0.1)
+        text += (
+            f"With activations, {'each' if len(devices) > 1 else 'the'} device is about {format_bytes(extra)} short."
+        )
+    if any(each.is_cpu and each.budget_bytes < (parse_devices(each.label)[0].cap or math.inf) for each in devices):
+        text += " CPU workers get no more than the RAM that is free, or that host_memory allows."
+    return text
+
+
+def _enough_ram(job: Job, outline: Profile, what_if: WhatIf) -> int | None:
+    """Returns a `host_memory` with which it fits, if there is one. It is near the least."""
+    if job.recipe.settings.parallel.offload == "none" or not any(device.host for device in outline.devices):
+        return None
+    have, copies = min(outline.host_memory.values()), len(outline.devices)
+    plenty = have + copies * (4 * GIB + 3 * sum(job.workload.state_bytes("fp32")))
+
+    def fits(size: int) -> bool:
+        return what_if.fits([_host_memory_word(size)])
+
+    if not fits(plenty):
+        return None
+    return _rounded_up(narrow_down(fits, have, plenty, 0.02)[1] + (copies - 1) * _largest_unit_state(job))
+
+
+def _largest_unit_state(job: Job) -> int:
+    """Devices share the RAM out by their speeds, which `WhatIf` does not know. So each cut may fall a unit away."""
+    model = job.architecture
+    sizes = (sum(math.prod(spec.shape) for spec in unit_tensors(model, unit)) for unit in unit_names(model))
+    return sum(job.workload.state_bytes("fp32")) * max(sizes) // count_parameters(model)
+
+
+def _rounded_up(size: int) -> int:
+    grain = GIB if size >= 10 * GIB else MIB
+    return math.ceil(size / grain) * grain
+
+
+def _host_memory_word(size: int) -> str:
+    size = _rounded_up(size)
+    return f"host_memory={size // GIB}GiB" if size % GIB == 0 else f"host_memory={size // MIB}MiB"
+
+
+def _remedies(job: Job, more_ram: list[Words]) -> Iterator[list[Words]]:
+    """Least harmful first. Within each, every candidate needs less memory than the one before."""
+    settings = job.recipe.settings
+    bound = ("stages", "tensor_parallel", "replicas", "recompute", "offload")
+    unbind = [f"{key}=auto" for key in bound if getattr(settings.parallel, key) != "auto"]
+    needed = {
+        "precision=auto": settings.common.precision == "fp32",
+        "memory_efficient=true": not settings.common.memory_efficient,
+        "fp32_gradients=false": settings.common.fp32_gradients,
+    }
+    narrow = [word for word, is_needed in needed.items() if is_needed]
+    yield [[word] for word in unbind] + [unbind] * (len(unbind) > 1)
+    adafactor = ["optimizer=adafactor"] * (settings.optimizer.name != "adafactor" and not job.resume)
+    if not isinstance(job, TextJob):  # Another precision or batch would have to be measured.
+        yield from ([adafactor, unbind + adafactor], more_ram)
+        return
+    architecture = job.architecture
+    yield [narrow, unbind + narrow]
+    if job.resume:  # It could not go on with another length, optimizer or shape.
+        yield more_ram
+        return
+    length = settings.task.tokens_per_sample
+    lengths = [[f"tokens_per_sample={length >> n}"] for n in range(1, 16) if length >> n >= _SHORTEST_SAMPLE]
+    lora = ["lora_rank=8"] * bool(job.pretrained and not architecture.lora)
+    yield lengths[:2]
+    for change in (adafactor, lora):
+        yield [change, narrow + change, unbind + narrow + change] if change else []
+    yield more_ram
+    for change in ([], adafactor, lora):
+        yield [unbind + narrow + change + words for words in lengths]
+    if not job.pretrained:
+        fewer = sorted({max(architecture.layers * n // 8, 1) for n in range(8)} - {architecture.layers}, reverse=True)
+        yield [[f"decoder_layers={layers}"] for layers in fewer]

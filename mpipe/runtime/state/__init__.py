@@ -1,0 +1,1 @@
+"""A rank's weights, gradients and optimizer state, in whichever tier they are."""

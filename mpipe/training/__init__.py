@@ -1,0 +1,1 @@
+"""Start-up, the training loop, and the run folder."""

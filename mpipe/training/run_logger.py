@@ -1,0 +1,101 @@
+"""All that a run tells and writes about itself, checkpoints aside. Every rank has one, and most do nothing."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.predict import predict
+from mpipe.planner.cost.simulate import Span
+from mpipe.planner.plan import Plan
+from mpipe.planner.plan_file import to_yaml
+from mpipe.planning.choice import PLAN_FILE, Planned
+from mpipe.report import page
+from mpipe.report.display import Display, LiveDisplay, PlainDisplay, printable
+from mpipe.report.metrics import Metrics, UpdateRecord, perplexity
+from mpipe.report.pace import LASTING_SECONDS, PaceWatch
+from mpipe.utils.files import write_atomically
+from mpipe.workers.worker import Worker
+
+
+class RunLogger:
+    def __init__(self, worker: Worker, planned: Planned, folder: Path, resumed_at: int, log_interval: int) -> None:
+        self._world, self._planned, self._folder = worker.world, planned, folder
+        self._is_text, self._pace = not planned.costs.stack, PaceWatch(worker.devices.labels)
+        self._metrics = Metrics(folder, resumed_at) if worker.world.rank == 0 else None
+        self._display, self._said, self._has_mentioned_shares = Display(), set[str](), False
+        self._first_shares = planned.plan.samples_by_rank(planned.costs.workload.samples)
+        self._seconds_unchanged: float | None = None
+        """Since samples last moved between replicas, unless they are where they began."""
+        # Only a rank that has work can see an update's progress, and the plan may leave rank 0 out.
+        if worker.world.rank == planned.plan.ranks[0]:
+            about = (worker.devices.labels, worker.devices.budgets, planned.forecast.seconds_per_update, self._is_text)
+            self._display = LiveDisplay(*about) if sys.stdout.isatty() else PlainDisplay(*about, log_interval)
+        self.note, self.progress = self._display.note, self._display.progress
+
+    def begin(self, activity: str, updates_left: int | None = None) -> None:
+        self._display.begin(activity, updates_left)
+        self._world.heartbeat.begin(activity)
+
+    def update(self, record: UpdateRecord) -> None:
+        self._display.update(record)
+        for remark in self._pace.remarks(record):
+            self.note(remark)
+        self._mention_new_shares(record.seconds)
+        if self._metrics:
+            self._metrics.update(record)
+
+    def rebalanced(self, plan: Plan, costs: Costs) -> None:
+        """The plan in use now differs in its replicas' samples."""
+        before, now = (each.samples_by_rank(costs.workload.samples) for each in (self._planned.plan, plan))
+        self._pace.scale_work({rank: now[rank] / before[rank] for rank in now})
+        self._planned = Planned(plan, predict(plan, costs), costs)
+        if self._metrics:
+            with suppress(OSError):  # Ending here would lose all that the run has learnt.
+                write_atomically(self._folder / PLAN_FILE, to_yaml(self._planned.document))
+        self._seconds_unchanged = None if now == self._first_shares else 0.0
+
+    def _mention_new_shares(self, seconds: float) -> None:
+        """Samples move back and forth on a busy machine. `plan.yaml` follows them, and the output says it once."""
+        if self._seconds_unchanged is None or self._has_mentioned_shares:
+            return
+        self._seconds_unchanged += seconds
+        if self._seconds_unchanged >= LASTING_SECONDS:
+            self._has_mentioned_shares = True
+            shares = " + ".join(map(str, self._planned.plan.split(self._planned.costs.workload.samples)))
+            self.note(f"At the speeds seen in training, the replicas now take {shares} of each update.")
+
+    def note_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.note(text)
+
+    def validation(self, update: int, loss: float) -> None:
+        self.note(
+            f"validation after update {update} | loss {loss:.3f}" + f" | ppl {perplexity(loss):.5g}" * self._is_text
+        )
+        if self._metrics:
+            self._metrics.validation(update, loss)
+
+    def sample(self, update: int, text: str) -> None:
+        self.note(f"sample after update {update}:\n{printable(text)}")
+        if self._metrics:
+            self._metrics.sample(update, text)
+
+    def flush(self) -> None:
+        if self._metrics:
+            self._metrics.flush()
+
+    def write_report(self, spans: Sequence[Span]) -> None:
+        """Every rank calls this with its passes in the latest update."""
+        measured, planned = self._world.gather(spans), self._planned
+        if self._metrics:
+            with suppress(OSError):  # No run ends for want of a picture.
+                about = (planned.plan, planned.forecast, planned.costs, self._metrics.curves(), measured)
+                write_atomically(self._folder / "report.html", page.render(str(self._folder), *about))
+
+    def close(self) -> None:
+        self._display.close()
+        if self._metrics:
+            self._metrics.close()

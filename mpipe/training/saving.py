@@ -1,0 +1,104 @@
+"""Writes a run's checkpoints, keeps what they say of it true, and removes those that are surplus."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mpipe.checkpoint.manifest import Manifest
+from mpipe.checkpoint.retention import is_far_worse
+from mpipe.config.recipe import to_document
+from mpipe.data.batching.order import Position
+from mpipe.distributed.world import World
+from mpipe.errors import SharedError
+from mpipe.jobs.job import Job
+from mpipe.optim.loss_scale import LossScale
+from mpipe.runtime.engine import Engine
+from mpipe.training.run_folder import RunFolder
+from mpipe.training.run_logger import RunLogger
+
+
+class RunState(NamedTuple):
+    """Where a run has got to, by the names of the manifest's fields."""
+
+    update: int
+    position: Position
+    loss_scale: LossScale | None
+    periodic: bool
+    ends_epoch: bool
+    train_loss: float | None
+    valid_loss: float | None
+
+
+class Saver:
+    """Every rank calls these methods together."""
+
+    def __init__(self, world: World, job: Job, engine: Engine, folder: RunFolder, logger: RunLogger) -> None:
+        self._world, self._job, self._engine, self._folder, self._logger = world, job, engine, folder, logger
+        self._newest = (
+            RunState(*(getattr(job.resume.manifest, key) for key in RunState._fields)) if job.resume else None
+        )
+        self._has_surplus = False
+
+    def save(self, state: RunState) -> bool:
+        """Returns whether the weights were written. They are not if the newest checkpoint has them already."""
+        if self._job.recipe.settings.checkpoint.no_save or not state.update:
+            return False
+        if self._folder.reclaim_if_moved():
+            self._newest = None
+            self._logger.note(
+                f"Warning: {self._folder.path} was renamed or removed during the run. "
+                "Checkpoints from now on go to a new folder of that name."
+            )
+        if self._newest is None or self._newest.update != state.update:
+            self._write(state)
+            return True
+        if self._newest.position != state.position:  # Batches were skipped since, and may have ended an epoch.
+            valid_loss = self._newest.valid_loss if state.valid_loss is None else state.valid_loss
+            changes: dict[str, Any] = {
+                "position": state.position,
+                "loss_scale": state.loss_scale,
+                "valid_loss": valid_loss,
+            }
+            self._amend(self._newest._replace(**changes, ends_epoch=state.ends_epoch or self._newest.ends_epoch))
+        return False
+
+    def prune(self, next_loss: float | None = None) -> None:
+        """Not before the newest checkpoint's weights have given a finite loss, which is this, or the run is over."""
+        if not (self._has_surplus and self._newest):
+            return
+        self._has_surplus, last_loss = False, self._newest.train_loss
+        if next_loss is not None and last_loss is not None and is_far_worse(next_loss, last_loss):
+            self._amend(self._newest._replace(train_loss=next_loss))  # Its last step did harm.
+        self._tidy(lambda: self._folder.directory.prune(self._job.recipe.settings.checkpoint))
+
+    def finish(self) -> None:
+        self.prune()
+        if self._newest and (good := self._world.once(self._folder.directory.before_divergence)):
+            self._logger.note(f"Warning: the training loss has ended far higher than it was at {good}, which is kept.")
+
+    def _write(self, state: RunState) -> None:
+        job, tokenizer = self._job, self._job.tokenizer
+        self._logger.begin("saving")
+        self._logger.flush()
+        manifest = Manifest(
+            architecture=job.architecture,
+            steps=self._engine.layer_state.steps if self._engine.layer_state else {},
+            recipe=to_document(job.resolved_settings),
+            data=job.data_identity,
+            tokenizer=tokenizer.filename if tokenizer else None,
+            **state._asdict(),
+            **job.provenance,
+        )
+        path = self._folder.save(manifest, self._engine.parameters, tokenizer)
+        self._newest, self._has_surplus = state, True
+        self._logger.note(f"Saved {path}.")
+
+    def _amend(self, state: RunState) -> None:
+        self._newest = state
+        self._tidy(lambda: self._folder.directory.amend(state.update, state._asdict()))
+
+    def _tidy(self, work: Callable[[], None]) -> None:
+        """Runs work on the stored checkpoints that training can go on without."""
+        try:
+            self._world.once(work)
+        except SharedError as error:
+            self._logger.note_once(f"Warning: cannot tidy the checkpoints. {error}")

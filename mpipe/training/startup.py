@@ -1,0 +1,116 @@
+"""From a recipe to a model that is loaded and ready to train. Whatever can be refused early is."""
+
+from functools import partial
+
+from mpipe.checkpoint.retention import most_on_disk
+from mpipe.config.recipe import Recipe, to_yaml
+from mpipe.errors import SharedError
+from mpipe.hardware.host import release_freed_memory
+from mpipe.jobs.job import Job
+from mpipe.jobs.text_job import TextJob
+from mpipe.model.sequential.layers import Layers
+from mpipe.planner import plan_file
+from mpipe.planning.choice import PLAN_FILE, Planned, refuse_the_hopeless
+from mpipe.runtime.engine import Engine
+from mpipe.training.rehearsal import fit_engine
+from mpipe.training.run_folder import RunFolder
+from mpipe.utils.files import write_atomically
+from mpipe.utils.sizes import format_bytes
+from mpipe.workers.worker import Worker
+
+_MOST_BF16_SUMMANDS = 64
+
+
+def settle_job(worker: Worker, recipe: Recipe) -> TextJob:
+    world, settings = worker.world, recipe.settings
+    draft = world.once_per_machine(lambda: TextJob.draft(recipe, resuming=True))
+    world.each(lambda: draft.architecture)
+    refuse_the_hopeless(draft, worker.devices, world.once)
+    if settings.task.data is None:
+        worker.say("No data= was given, so this run trains on the built-in sample text, from Python's documentation.")
+    if settings.common.memory_efficient and settings.common.precision == "fp32":
+        worker.say("memory_efficient has no effect under precision=fp32.")
+    world.heartbeat.begin("preparing the data")
+    job = world.once_per_machine(lambda: draft.with_data(worker.say).with_base_files(worker.say))
+    if len(set(world.gather((job.data_identity, job.architecture)))) > 1:
+        raise SharedError("The machines see different data or models. Give each the same files.")
+    if settings.generation.sample_interval_updates:
+        world.once(lambda: job.encode_prompt(settings.generation.sample_prompt))
+    assert job.corpus is not None
+    valid = f"{job.corpus.valid.length:,} for validation" if job.corpus.valid else "none for validation"
+    worker.say(f"Data: {job.corpus.train.length:,} tokens for training, {valid}.")
+    return job
+
+
+def start_engine(worker: Worker, job: Job, folder: RunFolder) -> tuple[Planned, Engine]:
+    worker.world.once(lambda: _check_disk(worker, job, folder))
+    planned, engine = fit_engine(worker, job, worker.say)
+    if (count := _longest_bf16_sum(planned)) > _MOST_BF16_SUMMANDS:
+        worker.say(
+            f"Warning: gradients are summed over {count} micro-batches in bf16, which loses part of them. "
+            "Set fp32_gradients=true if there is room for 2 more bytes a parameter, or precision=fp16."
+        )
+
+    def record() -> None:
+        write_atomically(folder.path / "recipe.yaml", to_yaml(job.resolved_settings))
+        write_atomically(folder.path / PLAN_FILE, plan_file.to_yaml(planned.document))
+
+    worker.world.once(record)
+    _say_where_weights_come_from(worker, job)
+    load_weights(worker, job, engine)
+    return planned, engine
+
+
+def _check_disk(worker: Worker, job: Job, folder: RunFolder) -> None:
+    settings = job.recipe.settings
+    if settings.checkpoint.no_save:
+        return
+    size = max(map(job.workload.checkpoint_bytes, set(worker.devices.precisions)))
+    folder.check_room(size)
+    most = most_on_disk(settings.checkpoint, settings.optimization.max_update, job.training.validation is not None)
+    if (needed := (most - len(folder.directory.checkpoints())) * size) > (free := folder.free_bytes()):
+        worker.say(
+            f"Warning: up to {most} checkpoints at a time need {format_bytes(needed)} more, and the disk of "
+            f"{folder.path} has {format_bytes(free)} free. Make room, or keep fewer with keep_interval_updates."
+        )
+
+
+def _longest_bf16_sum(planned: Planned) -> int:
+    workload, devices = planned.costs.workload, planned.costs.profile.devices
+    samples = dict(zip(planned.plan.replicas, planned.plan.split(workload.samples)))
+    counts = (
+        replica.micro_batches(samples[replica])
+        for replica, _, shard in planned.plan.placements()
+        if workload.gradient_precision(devices[shard.rank].precision) == "bf16"
+    )
+    return max(counts, default=0)
+
+
+def _say_where_weights_come_from(worker: Worker, job: Job) -> None:
+    source_name = job.recipe.settings.checkpoint.finetune_from_model
+    if job.resume:
+        worker.say(f"Resuming from {job.resume.folder}.")
+        if source_name not in (None, job.resume.manifest.setting("checkpoint", "finetune_from_model")):
+            worker.say(f"Warning: {source_name} is not loaded. To start from it, choose another save_dir.")
+    elif source_name:
+        worker.say(f"Loading {source_name}.")
+
+
+def load_weights(worker: Worker, job: Job, engine: Engine) -> None:
+    world = worker.world
+    world.heartbeat.begin("loading the weights")
+    opening = partial(job.weights, partial(worker.say, stream="stderr"))
+    source = (world.once_per_machine if isinstance(job, TextJob) else world.on_every_rank)(opening)
+
+    def fill() -> None:
+        engine.parameters.fill(source)
+        if job.resume:
+            job.resume.load_optimizer_state(engine.parameters.stored())
+        if job.resume and engine.layer_state:
+            engine.layer_state.steps = dict(job.resume.manifest.steps)
+        if isinstance(source, Layers):
+            source.forget()
+
+    world.each(fill)
+    engine.broadcast_weights()
+    release_freed_memory()

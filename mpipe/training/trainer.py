@@ -1,0 +1,343 @@
+"""The training loop. Every rank runs it in step, deciding only by numbers that all of them have."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+from typing import NoReturn
+
+from mpipe.config.recipe import Recipe
+from mpipe.data.batching.collated import Batches
+from mpipe.data.batching.order import Position
+from mpipe.data.batching.samples import Batch
+from mpipe.errors import SharedError
+from mpipe.hardware.host import peak_resident_bytes
+from mpipe.jobs.job import Job
+from mpipe.jobs.text_job import TextJob
+from mpipe.optim.loss_scale import LossScale
+from mpipe.optim.schedules import learning_rate
+from mpipe.planner.cost.simulate import Span, busy_seconds
+from mpipe.planning.choice import Planned, correction_for
+from mpipe.report.metrics import UpdateRecord
+from mpipe.runtime.engine import Engine, Gradients
+from mpipe.training.failures import SavableError, attempt_on_all_ranks, raise_on_all_ranks
+from mpipe.training.run_folder import RunFolder
+from mpipe.training.run_logger import RunLogger
+from mpipe.training.sampling import continuation, pieces_of_text
+from mpipe.training.saving import RunState, Saver
+from mpipe.training.startup import settle_job, start_engine
+from mpipe.utils.seeds import derive_seed
+from mpipe.workers.check_up import check_up
+from mpipe.workers.worker import Worker
+
+_MOST_OVERFLOWS_AT_FLOOR = 100
+_SETTLED_UPDATES = 10
+
+
+def train(worker: Worker, recipe: Recipe, settle: Callable[[Worker, Recipe], Job] = settle_job) -> int:
+    """Returns the exit status."""
+    with ExitStack() as stack:
+        folder = RunFolder(recipe.save_dir, worker.world)
+        stack.callback(folder.release)
+        folder.claim(saves=not recipe.settings.checkpoint.no_save)
+        check_up(worker)
+        folder.fall_back_if_damaged(worker.say)
+        for note in recipe.notes(worker.world.size):
+            worker.say(note)
+        job = settle(worker, recipe)
+        planned, engine = start_engine(worker, job, folder)
+        stack.enter_context(worker.stop.deferred())
+        resumed_at = job.resume.manifest.update if job.resume else 0
+        logger = RunLogger(worker, planned, folder.path, resumed_at, recipe.settings.common.log_interval)
+        stack.callback(logger.close)
+        return Trainer(worker, job, engine, folder, logger, planned).run()
+
+
+def _is_due(count: int, interval: int) -> bool:
+    return interval > 0 and count % interval == 0
+
+
+class Trainer:
+    def __init__(
+        self,
+        worker: Worker,
+        job: Job,
+        engine: Engine,
+        folder: RunFolder,
+        logger: RunLogger,
+        planned: Planned,
+    ) -> None:
+        self._worker, self._job, self._engine = worker, job, engine
+        self._saver = Saver(worker.world, job, engine, folder, logger)
+        self._logger, self._correction, self._spans = logger, correction_for(planned, job), list[Span]()
+        self._settings = settings = job.recipe.settings
+        self._feed, self._failures = job.training, engine.collect_failures()
+
+        resumed = job.resume.manifest if job.resume else None
+        self._update, self._position = (resumed.update, resumed.position) if resumed else (0, Position())
+        self._resumed_at = self._update
+        self._scale: LossScale | None = None
+        if any(worker.devices.precisions[rank] == "fp16" for rank in planned.plan.ranks):
+            self._scale = (resumed and resumed.loss_scale) or LossScale(settings.common.fp16_init_scale)
+        self._saved_when, self._is_time_to_save = time.monotonic(), False
+        self._valid_loss: float | None = None
+        self._recent_losses: deque[float] = deque(maxlen=_SETTLED_UPDATES)
+        self._empty_batches = Counter[int]()
+        self._validated_at = self._update if resumed else None
+        self._stopped_by = self._overflows_at_floor = 0
+
+    def run(self) -> int:
+        if self._updates_left() == 0:
+            remedy = "Lower stop_min_lr" if self._rate_has_run_out() else "Raise max_update or max_epoch"
+            self._logger.note(f"The run is complete at update {self._update}. {remedy} to train on.")
+            return 0
+        try:
+            self._train()
+        except SavableError as failure:
+            try:
+                self._save()
+            except SharedError as error:
+                failure.end_run(str(error))
+            if self._failures:
+                self._worker.world.heartbeat.begin(self._failures[0][1])  # The report of the error says where it was.
+            failure.end_run(self._how_it_stopped())
+        self._save()
+        self._saver.finish()
+        self._logger.write_report(self._spans)
+        if self._stopped_by:
+            self._logger.note(self._how_it_stopped())
+        return self._stopped_by and 128 + self._stopped_by
+
+    def _train(self) -> None:
+        if self._settings.dataset.validate_at_start and self._update == 0:
+            self._validate()
+        while not self._stopped_by and self._updates_left() != 0:
+            epoch = self._position.epoch
+            has_learnt = self._train_one_update()
+            # An epoch also ends when its last batch is skipped.
+            ended_epoch = epoch if self._position.epoch > epoch else None
+            if self._update and (has_learnt or ended_epoch):
+                self._do_what_is_due(has_learnt, ended_epoch)
+        if not self._update and not self._stopped_by:
+            raise SharedError("Every batch overflowed in fp16, so nothing was learnt. Lower fp16_init_scale.")
+        if self._rate_has_run_out():
+            self._logger.note(f"The learning rate has reached stop_min_lr after update {self._update}.")
+        self._validate()
+
+    def _do_what_is_due(self, has_learnt: bool, ended_epoch: int | None) -> None:
+        dataset, checkpoint = self._settings.dataset, self._settings.checkpoint
+
+        def by_updates(interval: int) -> bool:
+            return has_learnt and _is_due(self._update, interval)
+
+        def by_epochs(interval: int) -> bool:
+            return ended_epoch is not None and _is_due(ended_epoch, interval)
+
+        validates = by_updates(dataset.validate_interval_updates) or by_epochs(dataset.validate_interval)
+        if (validates and self._update >= dataset.validate_after_updates) or self._updates_left() == 0:
+            self._validate()
+        if by_updates(self._settings.generation.sample_interval_updates):
+            self._sample()
+        if by_epochs(checkpoint.save_interval) or by_updates(checkpoint.save_interval_updates) or self._is_time_to_save:
+            self._save(by_epochs(checkpoint.save_interval))
+            self._logger.write_report(self._spans)
+
+    def _how_it_stopped(self) -> str:
+        is_kept = self._update and not self._settings.checkpoint.no_save
+        kept = "Run the same command to carry on." if is_kept else "Nothing was saved."
+        return f"Stopped after update {self._update}. {kept}"
+
+    def _updates_left(self) -> int | None:
+        limits, position, left = self._settings.optimization, self._position, []
+        if limits.max_update:
+            left.append(limits.max_update - self._update)
+        if limits.max_epoch:
+            left.append(self._feed.updates_left(position, limits.max_epoch))
+        if self._rate_has_run_out():
+            left.append(0)
+        return max(min(left), 0) if left else None
+
+    def _rate_has_run_out(self) -> bool:
+        """Asked between epochs only, of the rate with which the last one ended."""
+        epoch, least = self._position.epoch - 1, self._settings.optimization.stop_min_lr
+        return epoch > 0 and not self._position.offset and learning_rate(self._settings, self._update, epoch) <= least
+
+    def _train_one_update(self) -> bool:
+        """False if it was skipped or cut short."""
+        settings, device, number = self._settings, self._worker.device, self._update + 1
+        start, epoch, left = time.perf_counter(), self._position.epoch, self._updates_left()
+        self._logger.begin(f"update {number}{'' if left is None else f'/{self._update + left}'}", left)
+        device.take_peak_bytes()
+        batch, following = attempt_on_all_ranks(self._worker.world, self._read_batch)
+        if not batch.token_count:
+            self._skip_empty(following)
+            return False
+        seed, scale = (derive_seed(settings.common.seed, "update", number), self._scale.value if self._scale else None)
+        gradients = self._engine.compute_gradients(batch, seed, scale or 1.0, self._logger.progress)
+        if gradients is None:
+            self._agree_on_stopping()
+            return False
+        self._position = following
+        if not (math.isfinite(gradients.norm) and math.isfinite(gradients.loss)):
+            self._skip(gradients, batch, seed)
+            return False
+
+        self._saver.prune(gradients.loss)
+        self._recent_losses.append(gradients.loss)
+        if settings.optimization.sentence_avg:
+            each = batch.token_count / len(batch.indices)
+            gradients = replace(gradients, norm=gradients.norm * each, factor=gradients.factor * each)
+        lr, limit = learning_rate(settings, self._update, epoch), settings.optimization.clip_norm
+        clip = min(1.0, limit / (gradients.norm + 1e-6)) if limit else 1.0
+        self._engine.step(number, lr, gradients.factor * clip, seed)
+        self._update, self._overflows_at_floor = number, 0
+        if self._scale:
+            window = settings.common.fp16_scale_window or max(2**14 // settings.batches_per_update(epoch), 1)
+            self._scale = self._scale.after_good_update(window)
+        self._engine.synchronize()
+        self._spans = self._engine.spans()
+        peaks, host_peaks, busy = self._agree_on_stopping(
+            device.take_peak_bytes() if device.is_metered else -1, peak_resident_bytes(), busy_seconds(self._spans)
+        )
+        record = UpdateRecord(
+            number,
+            epoch,
+            gradients.loss,
+            lr,
+            gradients.norm,
+            batch.token_count,
+            time.perf_counter() - start,
+            [int(peak) if peak >= 0 else None for peak in peaks],
+            list(map(int, host_peaks)),
+            busy,
+            scale,
+        )
+        self._logger.update(record)
+        if self._correction and (better := self._correction.better_plan(busy, len(batch.indices))):
+            self._engine.share_samples(better[0])
+            self._logger.rebalanced(*better)
+        if number == 1 + self._resumed_at or number == _SETTLED_UPDATES + self._resumed_at:
+            self._logger.write_report(self._spans)
+        return True
+
+    def _read_batch(self) -> tuple[Batch | Batches, Position]:
+        batch, following = self._feed.take(self._position)
+        return batch.in_memory(), following
+
+    def _skip_empty(self, following: Position) -> None:
+        """There is no mean over no tokens, and a step without a gradient would still decay the weights."""
+        self._logger.note_once("Warning: skipping each batch in which no token counts, since all are padding.")
+        epoch = self._position.epoch
+        self._empty_batches[epoch] += 1
+        if self._empty_batches[epoch] == self._feed.updates_left(Position(epoch), epoch):
+            raise SavableError(f"No token of epoch {epoch} counts: all are padding. Check the data.", None)
+        self._position = following
+        self._agree_on_stopping()
+
+    def _agree_on_stopping(self, *figures: float) -> list[list[float]]:
+        """A signal may reach one rank alone, and clocks differ. The figures travel along, and come back by rank."""
+        is_time = 0 < 60 * self._settings.checkpoint.save_interval_minutes <= time.monotonic() - self._saved_when
+        signals, times, failed, *gathered = self._worker.world.gather_numbers(
+            [self._worker.stop.signal_number, is_time, bool(self._failures), *figures]
+        )
+        if any(failed):
+            raise_on_all_ranks(self._worker.world, self._failures[0][0] if self._failures else None)
+        self._stopped_by, self._is_time_to_save = int(max(signals)), any(times)
+        return gathered
+
+    def _skip(self, gradients: Gradients, batch: Batch | Batches, seed: int) -> None:
+        common, scale = self._settings.common, self._scale
+        if scale is None:
+            self._give_up(gradients, batch, seed, "", "Lower lr, or set clip_norm or warmup_updates.")
+        lower, floor = scale.after_overflow(), common.threshold_loss_scale or 0.0
+        self._overflows_at_floor += lower.value < floor
+        if self._overflows_at_floor == _MOST_OVERFLOWS_AT_FLOOR:
+            how_often = f", as have {_MOST_OVERFLOWS_AT_FLOOR} batches in a row at threshold_loss_scale={floor:g}"
+            self._give_up(gradients, batch, seed, how_often, "Lower that or lr, or use precision=bf16 or fp32.")
+        if max(lower.value, floor) <= common.min_loss_scale:
+            even = f", even at a loss scale of {scale.value:.2g}"
+            self._give_up(gradients, batch, seed, even, "Lower lr, or use precision=bf16 or fp32.")
+        self._scale = lower if lower.value >= floor else LossScale(floor)
+        self._logger.note(f"fp16 overflow: skipping this batch, and lowering the loss scale to {self._scale.value:g}.")
+
+    def _give_up(self, gradients: Gradients, batch: Batch | Batches, seed: int, detail: str, remedy: str) -> NoReturn:
+        self._logger.begin("looking for the cause")
+        labels, where = self._worker.devices.labels, ""
+        if first := self._engine.first_not_finite(batch, seed, self._scale.value if self._scale else 1.0):
+            unit, is_backward, rank = first
+            direction = "backward" if is_backward else "forward"
+            where = f" It starts in the {direction} pass of {unit}, on rank {rank} ({labels[rank]})."
+        ranks = ", ".join(f"{rank} ({labels[rank]})" for rank in gradients.non_finite_ranks)
+        if not self._update:
+            remedy = self._advice_before_learning()
+        raise SharedError(
+            f"Update {self._update + 1} has loss {gradients.loss:.4g}"
+            f"{f' and gradients that are not finite on rank {ranks}' * bool(ranks)}{detail}.{where} "
+            f"The checkpoints are untouched. {remedy}"
+        )
+
+    def _advice_before_learning(self) -> str:
+        narrow = " It may exceed the range of fp16: use precision=bf16 or fp32." if self._scale else ""
+        return f"Nothing has been learnt yet, so lr is not the cause. Check the data and the starting model.{narrow}"
+
+    def _validate(self) -> None:
+        batch = self._feed.validation
+        if batch is None or self._stopped_by or self._validated_at == self._update:
+            return
+        self._logger.begin("validation")
+        parts: Sequence[Batch | Batches] = batch.readable_parts()
+        means: list[tuple[float, int]] = []
+        for number, unread in enumerate(parts):
+            read: Callable[[], Batch | Batches] = unread.in_memory
+            part = attempt_on_all_ranks(self._worker.world, read)
+            if not part.token_count:
+                continue
+            mean = self._engine.evaluate(part, partial(self._show_progress, number, len(parts)))
+            if mean is None:
+                self._agree_on_stopping()
+                return
+            means.append((mean, part.token_count))
+        if not (total := sum(count for _, count in means)):
+            self._logger.note_once("Warning: no token of the validation data counts, so there is no validation loss.")
+            return
+        loss = sum(mean * (count / total) for mean, count in means)
+        if not math.isfinite(loss):
+            remedy = "Lower lr, or set clip_norm or warmup_updates." if self._update else self._advice_before_learning()
+            raise SharedError(
+                f"The validation loss after update {self._update} is {loss}. The checkpoints are untouched. {remedy}"
+            )
+        self._validated_at, self._valid_loss = self._update, loss
+        self._logger.validation(self._update, loss)
+
+    def _show_progress(self, part: int, parts: int, fraction: float) -> None:
+        self._logger.progress((part + fraction) / parts)
+
+    def _sample(self) -> None:
+        """Without a key-value cache, for which the plan has left no room."""
+        options, job = self._settings.generation, self._job
+        assert isinstance(job, TextJob)
+        self._logger.begin("sampling")
+        prompt, seed = job.encode_prompt(options.sample_prompt), derive_seed(self._settings.common.seed, "sample")
+        context = job.workload.tokens_per_sample
+        tokens = continuation(self._engine, self._worker.world, prompt, options, seed, context, cached=False)
+        text = options.sample_prompt + "".join(pieces_of_text(job.encoder(), prompt, tokens, job.stop_ids))
+        self._agree_on_stopping()
+        self._logger.sample(self._update, text)
+
+    def _save(self, ends_epoch: bool = False) -> None:
+        state = RunState(
+            self._update,
+            self._position,
+            self._scale,
+            _is_due(self._update, self._settings.checkpoint.save_interval_updates),
+            ends_epoch,
+            fmean(self._recent_losses) if self._recent_losses else None,
+            self._valid_loss if self._validated_at == self._update else None,
+        )
+        if self._saver.save(state):
+            self._saved_when = time.monotonic()
+            self._correction = None  # Whatever resumes from a checkpoint must go on as this run does.

@@ -1,0 +1,1 @@
+"""The launch, supervision and end of worker processes."""

@@ -1,0 +1,80 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from mpipe.errors import UserError
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.planner.plan_file import read_plan
+from tests.support.plans import rank, units, write_plan
+
+MODEL, U = Architecture(2, 20, 40, 5, vocab_size=11), units(2)
+LEFT = ((0, 3), (0, 24), (0, 8))
+
+
+def read(tmp_path, ranks, **options):
+    write_plan(tmp_path / "plan.yaml", ranks, **options)
+    return read_plan(tmp_path / "plan.yaml", MODEL, 2)[0]
+
+
+def test_units_alone_make_a_plan(tmp_path):
+    (tmp_path / "plan.yaml").write_text("ranks:\n- units: [mlp.1, head]\n- units: [embed, attn.0, mlp.0, attn.1]\n")
+    (replica,) = read_plan(tmp_path / "plan.yaml", MODEL, 2)[0].replicas
+    assert [(stage.ranks, len(stage.units)) for stage in replica.stages] == [((1,), 4), ((0,), 2)]
+
+
+def test_a_unit_moved_by_hand_stays_recomputed(tmp_path):
+    plan = read(tmp_path, [rank(U[:2], recompute=["attn.0", "mlp.0"]), rank(U[2:])])
+    assert [stage.recompute for stage in plan.replicas[0].stages] == [{"attn.0"}, {"mlp.0"}]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "message"),
+    [
+        ([rank(U[:2]), rank(U[3:])], "a gap: no rank has mlp.0"),
+        ([rank(U[:3]), rank(U[2:])], "an overlap: ranks 0 and 1 all have mlp.0"),
+        ([rank(U + U[:1]), rank([])], "lists embed twice"),
+        ([rank([*U, "attn.2"]), rank([])], "no unit attn.2"),
+        ([rank(U)], "it has 1 ranks, and the run has 2 devices"),
+        ([rank([]), rank([])], "a gap"),
+        ([rank(U, recompute=["head"]), rank([])], "head cannot be recomputed"),
+        ([rank(U, stream=["head"]), rank([])], "head cannot be streamed"),
+        ([rank(U[:2], offload_optimizer=["head"]), rank(U[2:])], "rank 0 offloads head, which is not among"),
+        ([rank(U, stream=["mlp.0"], deferred=1), rank([])], "rank 0 cannot defer"),
+        ([rank(U, recomptue=[]), rank([])], "recomptue"),
+        ([rank(U), rank(U, replica=1)], "rank 1 is in replica 1"),
+        ([rank(U, LEFT), rank([])], "a gap in the heads"),
+        ([rank(U, LEFT), rank(U, ((2, 5), (24, 40), (8, 11)))], "an overlap in the heads"),
+        ([rank(U, LEFT), rank(U, ((3, 5), (32, 40), (8, 11)))], "a gap in the ffn"),
+        ([rank(U, LEFT), rank(U, ((3, 5), (24, 40), (8, 12)))], "an overlap in the vocab"),
+        ([rank(U, ((0, 5), (0, 24), (0, 8))), rank(U, ((5, 5), (24, 40), (8, 11)))], "an empty share in the heads"),
+    ],
+)
+def test_an_impossible_plan_is_refused_with_the_reason(tmp_path, ranks, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, ranks)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "plan.yaml").write_text("format_version: 3\nranks: {}")
+    with pytest.raises(UserError, match="newer format"):
+        read_plan(tmp_path / "plan.yaml", MODEL, 2)
+
+
+def test_a_plan_of_format_version_1_is_read_whole():
+    path = Path(__file__).parents[1] / "fixtures" / "plans" / "version-1.yaml"
+    written = yaml.safe_load(path.read_text())
+    plan, labels = read_plan(path, Architecture(4, 128, 512, 4, vocab_size=1024), 4)
+    assert (written["format_version"], labels) == (1, [entry["device"] for entry in written["ranks"]])
+    assert plan.ranks == [0, 1, 2, 3]
+    for replica, stage, shard in plan.placements():
+        entry, options = written["ranks"][shard.rank], written["replicas"][0]
+        assert {key: getattr(replica, key) for key in options} == options
+        assert (list(stage.units), stage.recompute) == (entry["units"], set(entry["recompute"]))
+        assert stage.residency(shard).optimizer == set(entry["offload_optimizer"])
+        assert (shard.share.vocab, shard.loss_chunk) == (range(*entry["share"]["vocab"]), None)
+
+
+def test_the_ranks_of_a_stage_take_one_loss_chunk(tmp_path):
+    plan = read(tmp_path, [rank(U, LEFT, loss_chunk=7), rank(U, ((3, 5), (24, 40), (8, 11)))])
+    assert [shard.loss_chunk for _, _, shard in plan.placements()] == [7, 7]
