@@ -13,10 +13,11 @@ from mpipe.hardware.specs import parse_devices
 from mpipe.jobs.text_job import TextJob
 from mpipe.measure.catalogue import Catalogue, arithmetic_seconds, traits_of, work_seconds
 from mpipe.measure.trace import Tracer
-from mpipe.model.decoder.architecture import Architecture, Lora, Rotary, llama, named_architecture
-from mpipe.model.spec import Share
-from mpipe.planner.cost.profile import Probe, Workload
-from mpipe.planner.cost.sorts import count_sorts, width_of
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.named import llama, named_architecture
+from mpipe.model.decoder.options import Lora, Rotary
+from mpipe.planner.cost.profile import Probe
+from mpipe.planner.cost.workload import Workload
 from mpipe.planning.choice import choose_plan
 
 CARD, SAMPLES, LENGTH = "rtx-4090", 4, 1024
@@ -35,8 +36,10 @@ def share_outside_arithmetic(architecture: Architecture, choice: KernelChoice) -
     """Of one micro-batch's two passes. A product that waits for memory counts as outside while it does."""
     card, inside, total = CARDS[CARD], 0.0, 0.0
     tracer = Tracer(Workload(architecture, LENGTH, SAMPLES), "bf16", traits_of(card, choice))
-    for sort, count in count_sorts(architecture).items():
-        for work in tracer.trace(Probe(sort, SAMPLES, width_of(Share.whole(architecture), sort)))[:2]:
+    for key, count in architecture.key_counts.items():
+        for work in tracer.trace(Probe(key, SAMPLES, len(architecture.whole.along(architecture.examples[key].axis))))[
+            :2
+        ]:
             inside += count * sum(arithmetic_seconds(call, card, "bf16") for call in work)
             total += count * work_seconds(work, card, "bf16")
     return 1 - inside / total

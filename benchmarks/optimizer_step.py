@@ -10,8 +10,8 @@ from mpipe.config.settings import Precision
 from mpipe.hardware.devices import local_devices, open_device
 from mpipe.measure.bench import StepBench
 from mpipe.measure.kernel_trials import choose_kernels
-from mpipe.model.decoder.architecture import named_architecture
-from mpipe.planner.cost.profile import Workload
+from mpipe.model.decoder.named import named_architecture
+from mpipe.planner.cost.workload import Workload
 
 CASES: list[tuple[Precision, bool]] = [("fp32", False), ("bf16", False), ("bf16", True), ("fp16", True)]
 

@@ -21,8 +21,8 @@ from mpipe.errors import UserError
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
 from mpipe.jobs.sequential_job import Ingredients, check_settings, stored_layers
 from mpipe.model.decoder.whole import LanguageModel
-from mpipe.model.sequential.layers import LayerList, Layers, Loss, Value, generators_restored
-from mpipe.model.spec import model_tensors
+from mpipe.model.sequential.layers import LayerList, Layers, Loss, generators_restored
+from mpipe.model.unit import Value
 from mpipe.planning.balancing import ADAM_BYTES, layer_counts, real_devices
 from mpipe.training.script import fit_in_script
 
@@ -76,12 +76,12 @@ def load(checkpoint: str | os.PathLike[str], layers: LayerList | None = None) ->
         return LanguageModel(architecture, pretrained_weights(name, architecture)).eval()
     with generators_restored():
         source = Layers(layers, seed=0)
-        stored, specs, tensors = stored_layers(name, source.stack), model_tensors(source.stack), {}
-        for held in {held for layer in source.stack.layers for held in layer.tensors}:
+        stored, specs, tensors = stored_layers(name, source.model), source.model.tensors, {}
+        for held in {held for layer in source.model.layers for held in layer.tensors}:
             spec = specs[held.name]
             values = stored.read(spec, range(spec.shape[0])).reshape(held.shape).clone()
             tensors[held.name] = values if held.buffer_type else nn.Parameter(values, held.trained)
-        modules = [source.around(index, tensors) for index in range(len(source.stack.layers))]
+        modules = [source.around(index, tensors) for index in range(len(source.model.layers))]
     names = list(layers._modules) if isinstance(layers, nn.Module) else list(map(str, range(len(modules))))
     return nn.Sequential(OrderedDict(zip(names, modules))).eval()
 

@@ -45,3 +45,9 @@ def hardware(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MPIPE_NCCL_ON_ONE_CARD", str(int(request.param == "one-card-nccl")))
         yield [f"cuda:{rank % cards}" if cards else "cpu" for rank in range(4)]
+
+
+@pytest.fixture
+def straight_pipelines(monkeypatch):
+    """The search tries no V schedule, for comparing it with brute force over the other plans."""
+    monkeypatch.setattr("mpipe.planner.search.search.try_v_schedules", lambda plan, *_: plan)

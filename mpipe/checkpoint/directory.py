@@ -17,7 +17,6 @@ from mpipe.checkpoint.slices import Written
 from mpipe.config.settings import Checkpoint
 from mpipe.data.tokenize.tokenizer import Tokenizer
 from mpipe.errors import UserError
-from mpipe.model.spec import model_tensors
 from mpipe.utils.files import sync, write_atomically
 
 
@@ -44,8 +43,7 @@ class CheckpointDirectory:
         final = self._path(manifest.update)
         building = _unfinished(final)
         tensors = {
-            name: StoredTensor(shape=spec.shape, slices={})
-            for name, spec in model_tensors(manifest.architecture).items()
+            name: StoredTensor(shape=spec.shape, slices={}) for name, spec in manifest.architecture.tensors.items()
         }
         for name, part, entry in written:
             tensors[name].slices.setdefault(part, []).append(entry)

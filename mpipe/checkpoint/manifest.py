@@ -71,7 +71,7 @@ class Manifest(BaseModel):
     """The mean of the last few updates, or the next one's if that showed the weights to be far worse."""
     architecture: Architecture | SequentialModel
     steps: dict[str, NonNegativeInt] = {}
-    """For a user's layers: the updates in which each parameter has had a gradient."""
+    """The updates in which each parameter has had a gradient, if the model is not static."""
     recipe: dict[str, dict[str, Any]]
     data: str
     text_format: Literal[1, 2] = 1

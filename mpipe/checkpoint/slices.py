@@ -15,9 +15,9 @@ from torch import Tensor
 from mpipe.checkpoint.manifest import DamagedError, Manifest, Slice, read_manifest
 from mpipe.errors import UserError
 from mpipe.hardware.meter import on_host
-from mpipe.model.spec import TensorSpec, model_tensors
+from mpipe.model.spec import TensorSpec
 from mpipe.ops.gradients import is_finite
-from mpipe.optim.footprint import state_shapes
+from mpipe.optim.rule import rule_for
 from mpipe.planner.ownership import Piece
 from mpipe.utils.files import sync
 
@@ -26,12 +26,9 @@ Written = tuple[str, str, Slice]
 Owned = Mapping[Piece, Mapping[str, Tensor]]
 """A rank's weights and optimizer state."""
 
-_WHOLE_PARTS = ("column_sq",)
-"""State that has no row for each row of its parameter. Its one slice belongs to all of them."""
-
 
 def write_slices(folder: Path, owned: Owned, writer: int, on_file: Callable[[str], None]) -> list[Written]:
-    """A file for each unit, so the host never holds a copy of more than one."""
+    """Writes a file for each unit, so the host never holds a copy of more than one."""
     by_unit = defaultdict(list)
     for piece in owned:
         by_unit[re.split(r"\.(?!\d+\.)|(?<=\d)\.", piece.spec.name)[0]].append(piece)
@@ -77,13 +74,13 @@ class StoredCheckpoint:
         found, reached = [], rows.start
         for entry in sorted(stored.slices.get(part, []), key=lambda entry: entry.start):
             if entry.start <= reached < min(entry.stop, rows.stop):
-                shapes = state_shapes(self.manifest.optimizer, spec, entry.stop - entry.start)
+                shapes = rule_for(self.manifest.optimizer).state_shapes(spec, entry.stop - entry.start)
                 tensor = self._load(
                     entry, shapes.get(part, (entry.stop - entry.start, *spec.shape[1:])), bool(spec.buffer_type)
                 )
-                found.append(
-                    tensor if part in _WHOLE_PARTS else tensor[reached - entry.start : rows.stop - entry.start]
-                )
+                # State without a row for each of its parameter's, such as a column's statistics, is only read whole.
+                is_whole = range(entry.start, entry.stop) == rows
+                found.append(tensor if is_whole else tensor[reached - entry.start : rows.stop - entry.start])
                 reached = entry.stop
         if reached < rows.stop:
             raise DamagedError(self.folder, f"the {part} of {spec.name} lacks row {reached}")
@@ -97,8 +94,8 @@ class StoredCheckpoint:
             if not (path := self.folder / name).is_file() or crc32 not in (None, zlib.crc32(path.read_bytes())):
                 raise DamagedError(self.folder, f"{name} is missing, or does not match its checksum")
         with on_host():
-            for spec in list(model_tensors(manifest.architecture).values())[reader::readers]:
-                for part in ("weight", *state_shapes(manifest.optimizer, spec, spec.shape[0])):
+            for spec in list(manifest.architecture.tensors.values())[reader::readers]:
+                for part in ("weight", *rule_for(manifest.optimizer).state_shapes(spec, spec.shape[0])):
                     self.read(spec, range(spec.shape[0]), part)
 
     def load_optimizer_state(self, owned: Owned) -> None:

@@ -28,8 +28,7 @@ from mpipe.jobs.pretrained import (
 )
 from mpipe.jobs.vocabulary import replacing_own
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.decoder.weights import WeightSource
-from mpipe.model.spec import count_parameters, model_tensors
+from mpipe.model.model import WeightSource
 from mpipe.utils.files import building_folder
 from mpipe.utils.hub import CONFIG_FILE
 from mpipe.utils.sizes import GIB
@@ -54,7 +53,7 @@ def export(
     family = FAMILIES[config.model_type]
     tokenizer = _other_tokenizer(other_tokenizer, checkpoint, original) or pretrained_tokenizer(checkpoint, say)
     weights = Folded(pretrained_weights(checkpoint, original, say), original)
-    say(f"Exporting {checkpoint}: {count_parameters(architecture):,} parameters, as {family.class_name}.")
+    say(f"Exporting {checkpoint}: {architecture.count_parameters():,} parameters, as {family.class_name}.")
     try:
         with building_folder(out.resolve()) as folder:
             config.dtype = write_shards(folder, _stored_tensors(weights, architecture, family, dtype), _SHARD_BYTES)
@@ -97,7 +96,7 @@ def _obstacle(architecture: Architecture) -> str:
 def _stored_tensors(
     weights: WeightSource, architecture: Architecture, family: type[Config], dtype: torch.dtype | None
 ) -> Iterator[tuple[str, Tensor]]:
-    for spec in model_tensors(architecture).values():
+    for spec in architecture.tensors.values():
         for key, tensor in family.naming.stored(spec, weights.read(spec, range(spec.shape[0]))):
             if dtype and (largest := max(tensor.max().item(), -tensor.min().item())) > torch.finfo(dtype).max:
                 raise UserError(f"{key} holds {largest:.3g}, which is too large for {dtype}. Export in bf16 or fp32.")

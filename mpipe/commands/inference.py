@@ -51,7 +51,7 @@ def evaluate(worker: Worker, recipe: Recipe, as_json: bool) -> int:
         tell(note)
     job = world.once_per_machine(lambda: _with_subset(TextJob.for_inference(recipe), worker))
     words = world.once(job.evaluation_words)
-    if not world.once(lambda: job.evaluation_batch().token_count):
+    if not world.once(lambda: job.evaluation_batch().target_count):
         raise SharedError(f"{job.data} has no token to score: all that it would predict is padding.")
     engine, first_rank = _start(worker, job)
     batch, display = job.evaluation_batch(), Display()
@@ -59,16 +59,16 @@ def evaluate(worker: Worker, recipe: Recipe, as_json: bool) -> int:
         display = PlainDisplay([], [], 0.0, True, 1, stream="stderr")
     with closing(display), worker.stop.deferred():
         display.begin("scoring")
-        loss = engine.evaluate(batch, display.progress)
-    if loss is None:
+        objective = engine.evaluate(batch, display.progress)
+    if objective is None:
         return worker.stopped_status()
-    if not math.isfinite(loss):
+    if not math.isfinite(loss := objective.mean):
         raise SharedError(f"The loss is {loss}. If the model ran in fp16, try precision=bf16 or fp32.")
     scores = {"loss": loss, "loss_bits": loss / math.log(2), "perplexity": perplexity(loss)}
-    counts = {"tokens": batch.token_count}
+    counts = {"tokens": batch.target_count}
     line = "{tokens:,} tokens | loss {loss:.4f} nats, {loss_bits:.4f} bits | perplexity {perplexity:.2f}"
     if words:
-        scores["word_perplexity"], counts["words"] = perplexity(loss * batch.token_count / words), words
+        scores["word_perplexity"], counts["words"] = perplexity(loss * batch.target_count / words), words
         line += " | {words:,} words, perplexity {word_perplexity:.2f} a word"
     worker.say(json.dumps(scores | counts) if as_json else line.format(**scores, **counts))
     return 0

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from mpipe.utils.sizes import parse_bytes
 
@@ -11,6 +11,22 @@ Precision = Literal["fp32", "fp16", "bf16"]
 KernelChoice = Literal["auto", "eager", "fused"]
 BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 LoraTarget = Literal["q", "k", "v", "out", "gate", "up", "down"]
+
+OPTIMIZERS = {
+    "adam": "mpipe.optim.adam:Adam",
+    "adamw": "mpipe.optim.adam:AdamW",
+    "nag": "mpipe.optim.sgd:Nag",
+    "sgd": "mpipe.optim.sgd:Sgd",
+    "adafactor": "mpipe.optim.adafactor:Adafactor",
+}
+"""Each `Rule` is named, not imported, so that reading a recipe needs no torch."""
+
+
+def _registered_optimizer(name: str) -> str:
+    if name not in OPTIMIZERS:
+        *others, last = map(repr, OPTIMIZERS)
+        raise ValueError(f"Input should be {', '.join(others)} or {last}")
+    return name
 
 
 def _as_list(value: Any) -> Any:
@@ -167,7 +183,7 @@ class Optimization(Group):
 
 
 class Optimizer(Group):
-    name: Literal["adam", "adamw", "nag", "sgd", "adafactor"] = _setting(
+    name: Annotated[str, AfterValidator(_registered_optimizer)] = _setting(
         "adam",
         "`adam`, `nag`, `sgd` and `adafactor` are fairseq's. `adamw` is torch's, with no decay on biases and norms.",
         alias="_name",

@@ -1,4 +1,4 @@
-"""Once an update, sums the gradients of shared parameters at their owners and hands the new weights out."""
+"""Once an update, sums the gradients of shared parameters at their owners and hands the new weights out (ZeRO-1)."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +36,7 @@ class _Window:
         """So many of the oldest transfers must end before the scratch is free."""
 
     def take_scratch(self) -> Tensor:
-        """For the transfer that is added next."""
+        """Returns the scratch, for the transfer that is added next."""
         while self._scratch_users:
             self._finish_oldest()
         self._scratch_users = len(self._transfers) + 1
@@ -70,18 +70,14 @@ class GradientReduction:
         dtypes: Sequence[torch.dtype],
         bucket_elements: int,
     ) -> None:
-        """`dtypes` has the type of each rank's weights."""
-        self._transport, self._device, self._dtypes, self._bucket_elements = (
-            transport,
-            device,
-            dtypes,
-            bucket_elements,
-        )
+        """Takes the type of each rank's weights."""
+        self._transport, self._device, self._dtypes = transport, device, dtypes
+        self._bucket_elements = bucket_elements
         self._gradients = self._buckets(pieces, lambda piece: piece.contributors, gradient_of)
         self._weights = self._buckets(pieces, lambda piece: piece.holders, weight_of)
 
     def reduce_gradients(self) -> None:
-        """In fp32, whatever type each rank keeps them in."""
+        """Sums them in fp32, whatever type each rank keeps them in."""
         window = self._window(self._gradients)
         for owner, ranks, parts in self._gradients:
             is_owner = owner == self._transport.rank
@@ -97,7 +93,7 @@ class GradientReduction:
         window.drain()
 
     def broadcast_weights(self) -> None:
-        """They travel in the owner's type, so every holder of that type ends with the same bits."""
+        """Sends them in the owner's type, so every holder of that type ends with the same bits."""
         window = self._window(self._weights)
         for owner, ranks, parts in self._weights:
             is_owner = owner == self._transport.rank
@@ -113,7 +109,7 @@ class GradientReduction:
         window.drain()
 
     def _can_travel(self, parts: Sequence[Tensor], dtype: torch.dtype) -> bool:
-        """As it is, with no copy into a message."""
+        """Returns whether a bucket can be sent as it is, with no copy into a message."""
         return len(parts) == 1 and parts[0].dtype == dtype and parts[0].device == self._device.torch_device
 
     def _window(self, buckets: Sequence[_Bucket]) -> _Window:
@@ -139,7 +135,7 @@ class GradientReduction:
 
 
 def _fill_buckets(tensors: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
-    """Large tensors go by themselves, and only small ones are packed."""
+    """Packs small tensors, and yields large ones by themselves."""
     parts, room = [], size
     for tensor in tensors:
         if len(tensor) >= max(size // 8, _WORTH_A_MESSAGE):
@@ -160,7 +156,7 @@ def _add(totals: list[Tensor], summands: Sequence[Tensor]) -> None:
 
 
 def _copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """A streamed unit's tensors are on the host, and torch's one-kernel copy is for one device."""
+    """Copies in one kernel if it can. A streamed unit's tensors are on the host, and then it cannot."""
     if len({tensor.device for tensor in (*destinations, *sources)}) == 1:
         torch._foreach_copy_(list(destinations), list(sources))
         return

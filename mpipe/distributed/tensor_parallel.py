@@ -13,7 +13,7 @@ from mpipe.planner.routes import Ranks
 
 
 class TensorParallelGroup(ParallelGroup):
-    """Every partner holds the same residual stream, bit for bit, whatever its card.
+    """Every rank of the group holds the same residual stream, bit for bit, whatever its card.
 
     It changes only by reduced sums, which all ranks receive alike, and by single additions and
     multiplications, which IEEE 754 defines exactly. Norms and products may round differently on each
@@ -44,21 +44,21 @@ class TensorParallelGroup(ParallelGroup):
 
 class _CopyToGroup(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, partners: ParallelGroup) -> Tensor:
-        ctx.partners = partners
+    def forward(ctx: Any, x: Tensor, group: ParallelGroup) -> Tensor:
+        ctx.group = group
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        ctx.partners.sum_(grad)  # In place: the one consumer of `x` has just made this tensor.
+        ctx.group.sum_(grad)  # In place: the one consumer of `x` has just made this tensor.
         return grad, None
 
 
 class _AllReduce(Function):
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, partners: ParallelGroup) -> Tensor:
+    def forward(ctx: Any, partial: Tensor, group: ParallelGroup) -> Tensor:
         ctx.mark_dirty(partial)
-        partners.sum_(partial)
+        group.sum_(partial)
         return partial
 
     @staticmethod

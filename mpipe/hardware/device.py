@@ -15,6 +15,9 @@ from mpipe.hardware.traits import Traits
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
+TimeMark = Any
+Ticket = Any
+"""These two are a card's events, and whatever the CPU has in their place."""
 Copies = list[tuple[Tensor, Tensor]]
 """Each a destination and a source."""
 
@@ -35,24 +38,24 @@ class Device(ABC):
 
     @abstractmethod
     def free_bytes(self) -> int:
-        """What tensors could take of the memory that this device draws on, shared with its other users."""
+        """Returns what tensors could take of the memory that this device draws on, shared with its other users."""
 
     @abstractmethod
     def restrict(self, allowance: int) -> int:
-        """Make going over `allowance` an error, and return the budget that a plan may fill."""
+        """Makes going over `allowance` an error, and returns the budget that a plan may fill."""
 
     def bind_thread(self) -> None:  # noqa: B027
-        """Make it this thread's current device."""
+        """Makes it this thread's current device."""
 
     def release_cache(self) -> None:  # noqa: B027
-        """Hand unused memory back to the driver, where NCCL can have it."""
+        """Hands unused memory back to the driver, where NCCL can have it."""
 
-    def enforcing(self) -> AbstractContextManager[Any]:
-        """The scope in which a run's tensors are held to the budget."""
+    def enforcing(self) -> AbstractContextManager[object]:
+        """Returns the scope in which a run's tensors are held to the budget."""
         return nullcontext()
 
-    def metering(self) -> AbstractContextManager[Any]:
-        """A scope in which the counts below are kept, even on a device that runs without them."""
+    def metering(self) -> AbstractContextManager[object]:
+        """Returns a scope in which the counts below are kept, even on a device that runs without them."""
         return nullcontext()
 
     @property
@@ -64,11 +67,11 @@ class Device(ABC):
 
     @abstractmethod
     def take_peak_bytes(self) -> int:
-        """The most that was allocated since the last call."""
+        """Returns the most that was allocated since the last call."""
 
     @abstractmethod
     def upload(self, tensor: Tensor) -> Tensor:
-        """A copy of a small host tensor, without waiting for the device."""
+        """Returns a copy of a small host tensor, without waiting for the device."""
 
     @property
     def can_offload(self) -> bool:
@@ -76,7 +79,7 @@ class Device(ABC):
         return self.is_metered
 
     def pinned(self, elements: int, dtype: torch.dtype) -> Tensor:
-        """Zeros in host RAM that the device can copy from and to while it computes.
+        """Returns zeros in host RAM that the device can copy from and to while it computes.
 
         They get whole pages of their own. torch's pinned allocator would round the size up to a power of two.
         """
@@ -93,21 +96,21 @@ class Device(ABC):
         return True
 
     @abstractmethod
-    def start_copies(self, copies: Copies) -> Any:
-        """They run in order, after earlier copies and the work queued so far. Returns a ticket for them."""
+    def start_copies(self, copies: Copies) -> Ticket:
+        """Starts copies that run in order, after earlier ones and the work queued so far."""
 
-    def compute_after(self, ticket: Any) -> None:  # noqa: B027
-        """Make the device's further work wait for those copies."""
+    def compute_after(self, ticket: Ticket) -> None:  # noqa: B027
+        """Makes the device's further work wait for those copies."""
 
-    def wait_for_copies(self, ticket: Any) -> None:  # noqa: B027
-        """Make this thread wait for them."""
-
-    @abstractmethod
-    def mark_time(self) -> Any:
-        """A point in the device's stream of work."""
+    def wait_for_copies(self, ticket: Ticket) -> None:  # noqa: B027
+        """Makes this thread wait for them."""
 
     @abstractmethod
-    def seconds_between(self, start: Any, end: Any) -> float: ...
+    def mark_time(self) -> TimeMark:
+        """Returns a point in the device's stream of work."""
+
+    @abstractmethod
+    def seconds_between(self, start: TimeMark, end: TimeMark) -> float: ...
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -10,7 +10,7 @@ from torch import Tensor
 from mpipe.errors import UserError
 from mpipe.interop.stores import Store
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.spec import TensorSpec, model_tensors
+from mpipe.model.spec import TensorSpec
 
 
 class Place(NamedTuple):
@@ -74,7 +74,7 @@ class ForeignWeights:
     """Equal tensor-parallel shares, in order. Each has a copy of what is not split."""
 
     def check(self, architecture: Architecture, source: str) -> None:
-        for spec in model_tensors(architecture).values():
+        for spec in architecture.tensors.values():
             shards, count = self._holders(spec)
             if count * len(shards) * (spec.rows_each or 1) != spec.shape[0]:
                 raise UserError(f"{source} has {len(shards)} parts, which cannot share {spec.name} equally.")
@@ -84,7 +84,7 @@ class ForeignWeights:
                     raise UserError(f"{source} lacks {place.key} of shape {list(shape)}, as its config implies.")
 
     def unused_keys(self, architecture: Architecture) -> list[str]:
-        used = {place.key for spec in model_tensors(architecture).values() for place in self.naming.places(spec)}
+        used = {place.key for spec in architecture.tensors.values() for place in self.naming.places(spec)}
         return [key for key in self.shards[0].entries if key not in used]
 
     def read(self, spec: TensorSpec, rows: range) -> Tensor:

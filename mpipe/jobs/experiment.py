@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from mpipe.checkpoint.manifest import Experiment
-from mpipe.data.batching.collated import Batches, Collate, Dataset, Draw
+from mpipe.data.batching.collated import Collate, CollatedBatch, Dataset, Draw
 from mpipe.hardware.meter import on_host
-from mpipe.model.sequential.layers import Layers, Loss, tensors_of
+from mpipe.model.sequential.layers import Layers, Loss
+from mpipe.model.unit import tensors_of
 
 _BATCHES = 4
 _TOLERANCE = 1e-6
@@ -17,7 +18,7 @@ _TOLERANCE = 1e-6
 def describe_experiment(
     layers: Layers, loss: Loss, data: Dataset, collate: Collate | None, batch_size: int
 ) -> Experiment:
-    """Weights are no part of it, since a script that sets no seed makes other ones each time."""
+    """Leaves the weights out, since a script that sets no seed makes other ones each time."""
     count = min(_BATCHES * batch_size, len(data))
     spread = [index * len(data) // count for index in range(count)]
     draws = [
@@ -25,7 +26,7 @@ def describe_experiment(
     ]
 
     def sums() -> list[tuple[float, float]]:
-        pairs = (batch.load() for batch in Batches(data, collate, draws).cut(1))
+        pairs = (batch.load() for batch in CollatedBatch(data, collate, draws).cut(1))
         return [_weighted_sum(tensor) for pair in pairs for part in pair for tensor in tensors_of(part)]
 
     with on_host():
@@ -53,7 +54,7 @@ def changes_between(before: Experiment, now: Experiment) -> list[str]:
 
 
 def _weighted_sum(tensor: Tensor) -> tuple[float, float]:
-    """Each place has a weight of its own, so that the same values in another order give another sum."""
+    """Gives each place a weight of its own, so that the same values in another order give another sum."""
     values = tensor.detach().cpu().flatten()
     values = (torch.view_as_real(values).flatten() if values.is_complex() else values).double().nan_to_num(0, 0, 0)
     weights = torch.arange(1, len(values) + 1, dtype=torch.float64).sin_()

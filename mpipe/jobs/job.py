@@ -1,6 +1,6 @@
-"""What planning and the trainer ask of a job, be it a recipe's decoder or a user's own layers."""
+"""What planning and the trainer ask of a job, whatever its model and data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -8,16 +8,18 @@ import torch
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Settings
-from mpipe.data.batching.collated import CollatedFeed
-from mpipe.data.batching.feed import TrainingFeed
+from mpipe.data.batching.batch import Feed
 from mpipe.data.tokenize.tokenizer import Tokenizer
+from mpipe.distributed.world import World
 from mpipe.hardware.kernels import Kernels
-from mpipe.model.decoder.units import Unit
-from mpipe.model.decoder.weights import WeightSource
+from mpipe.model.model import Model, WeightSource
 from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.sequential.unit import LayerUnit
-from mpipe.model.spec import Model, Share
-from mpipe.planner.cost.profile import Workload
+from mpipe.model.spec import Share
+from mpipe.model.unit import Unit
+from mpipe.planner.cost.workload import Workload
+
+Words = list[str]
+"""Settings, as they are typed."""
 
 
 class Job(Protocol):
@@ -34,7 +36,7 @@ class Job(Protocol):
     def workload(self) -> Workload: ...
 
     @property
-    def training(self) -> TrainingFeed | CollatedFeed: ...
+    def training(self) -> Feed: ...
 
     @property
     def data_identity(self) -> str: ...
@@ -47,12 +49,27 @@ class Job(Protocol):
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """The fields of a checkpoint's manifest that only this kind of job has."""
+        """The fields of a checkpoint's manifest that describe this kind of job's model and where it came from."""
+
+    @property
+    def size_is_bounded(self) -> bool:
+        """The model is known to be no larger than `architecture`, even if the data has not been read."""
+
+    @property
+    def no_fit_advice(self) -> str:
+        """What else needs less memory, but cannot be verified without measuring again."""
+
+    def least_workload(self, devices: int) -> Workload:
+        """Returns the smallest that the data could make of it."""
+
+    def remedies(self, unbind: Words, adafactor: Words, more_ram: list[Words]) -> Iterator[list[Words]]:
+        """Yields ways to need less memory, least harmful first. Each is a list of ever more frugal candidates."""
 
     def with_recipe(self, recipe: Recipe) -> "Job": ...
 
-    def weights(self, say: Callable[[str], None]) -> WeightSource: ...
+    def open_weights(self, world: World, say: Callable[[str], None]) -> WeightSource:
+        """Returns what the run starts from. Every rank calls this together."""
 
     def build_unit(
-        self, name: str, share: Share, dtype: torch.dtype, kernels: Kernels, partners: ParallelGroup
-    ) -> Unit | LayerUnit: ...
+        self, name: str, share: Share, dtype: torch.dtype, kernels: Kernels, group: ParallelGroup
+    ) -> Unit: ...

@@ -14,9 +14,11 @@ from mpipe.interop.fairseq.checkpoint import FairseqCheckpoint
 from mpipe.interop.hf import reader
 from mpipe.interop.hf.base_files import BaseFiles, read_base_files
 from mpipe.interop.hf.configs import mathematics
-from mpipe.model.decoder.adapters import Merged
-from mpipe.model.decoder.architecture import HUB_ARCHITECTURES, Architecture, named_architecture
-from mpipe.model.decoder.weights import CheckedFinite, WeightSource
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.lora import Merged
+from mpipe.model.decoder.named import HUB_ARCHITECTURES, named_architecture
+from mpipe.model.decoder.weights import CheckedFinite
+from mpipe.model.model import WeightSource
 from mpipe.utils.hub import Repository
 
 Say = Callable[[str], None]
@@ -34,10 +36,10 @@ def pretrained_architecture(name: str) -> Architecture:
 
 
 def pretrained_weights(name: str, architecture: Architecture, say: Say = warn) -> WeightSource:
-    """Downloads them if need be. A checkpoint's adapters are merged in."""
+    """Returns the weights, and downloads them if need be. A checkpoint's adapters are merged in."""
     if checkpoint := find_checkpoint(name):
         stored = StoredCheckpoint.open(checkpoint)
-        return Merged(stored, stored.manifest.decoder)
+        return Merged(stored, stored.manifest.decoder.lora, stored.manifest.decoder.tensors)
     if fairseq := FairseqCheckpoint.find(name):
         return CheckedFinite(fairseq.weights(), name)
     return CheckedFinite(reader.read_weights(Repository(name), architecture.plain, say), name)

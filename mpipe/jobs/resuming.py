@@ -4,12 +4,12 @@ from mpipe.checkpoint.manifest import Manifest
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Settings
 from mpipe.errors import UserError
-from mpipe.optim.footprint import state_names
+from mpipe.optim.rule import rule_for
 
 
 def changed_training(manifest: Manifest, settings: Settings, data_identity: str) -> list[str]:
     changes, optimizer, used = [], settings.optimizer, manifest.optimizer
-    if state_names(used) != state_names(optimizer):
+    if rule_for(used).state_names != rule_for(optimizer).state_names:
         other = "with other momentum" if used.name == optimizer.name else optimizer.name
         changes.append(f"the optimizer was {used.name} and is now {other}")
     if (seed := manifest.setting("common", "seed")) != settings.common.seed:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,20 +15,24 @@ from mpipe.config.keys import FIELDS, find_key, short_name
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Settings
 from mpipe.data.batching.collated import MOST_SCANNED, Collate, CollatedFeed, Dataset, Pair, as_pair
+from mpipe.distributed.world import World
 from mpipe.errors import SharedError, UserError
 from mpipe.hardware.device import DTYPES
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.meter import on_host
 from mpipe.jobs.experiment import changes_between, describe_experiment
+from mpipe.jobs.job import Words
 from mpipe.jobs.resuming import changed_training, refuse_to_resume
 from mpipe.measure.layer_survey import merged, survey
-from mpipe.model.decoder.weights import WeightSource
+from mpipe.model.model import Model, WeightSource
 from mpipe.model.parallel_group import ParallelGroup
 from mpipe.model.sequential.description import SequentialModel
-from mpipe.model.sequential.layers import LayerList, Layers, Loss, tensors_of
+from mpipe.model.sequential.layers import InitialLayerWeights, LayerList, Layers, Loss
 from mpipe.model.sequential.unit import LayerUnit
-from mpipe.model.spec import Model, Share, model_tensors
-from mpipe.planner.cost.profile import Probe, Workload
+from mpipe.model.spec import Share
+from mpipe.model.unit import tensors_of
+from mpipe.planner.cost.profile import Probe
+from mpipe.planner.cost.workload import Workload
 from mpipe.workers.worker import Worker
 
 _FOR_THE_DECODER = {short_name(key) for key in FIELDS if key[0] in ("model", "task", "generation", "eval_lm")} | {
@@ -70,10 +74,12 @@ class SequentialJob:
     loss: Loss
     experiment: Experiment
     tokenizer = None
+    size_is_bounded = True
+    no_fit_advice = " A lower batch_size with a higher update_freq needs less."
 
     @staticmethod
     def settle(given: Ingredients, worker: Worker, recipe: Recipe) -> "SequentialJob":
-        """Each rank has the user's objects from its own run of the script, and measures every layer."""
+        """Measures every layer on every rank. Each has the user's objects from its own run of the script."""
         world, settings = worker.world, recipe.settings
         world.heartbeat.begin("measuring the layers")
         with on_host():
@@ -93,19 +99,16 @@ class SequentialJob:
         _check_alike(worker, layers, len(given.data), examples[-1])
         newest = world.once(CheckpointDirectory(recipe.save_dir).newest)
         resume = world.on_every_rank(lambda: StoredCheckpoint.open(newest)) if newest else None
-        identity = (
-            f"{len(given.data):,} samples{'' if given.shuffle else ', in order'}{', drop_last' * given.drop_last}"
-        )
+        order = ("" if given.shuffle else ", in order") + (", drop_last" if given.drop_last else "")
+        identity = f"{len(given.data):,} samples{order}"
         before = resume.manifest.experiment if resume else None
         size = before.batch_size if before else feed.batch_size
         experiment = world.once(lambda: describe_experiment(layers, given.loss, given.data, given.collate, size))
         recipe = _with_rate_and_end(recipe, resume, worker.say)
         job = SequentialJob(recipe, merged(surveys), feed, resume, identity, layers, given.loss, experiment)
         job = world.on_every_rank(job._checked)
-        costs = {
-            Probe(unit, 1, 1): each.cost for unit, each in zip(job.architecture.units, surveys[world.rank]) if each.cost
-        }
-        worker.devices.adopt(job.workload, costs)
+        own = zip(job.architecture.units, surveys[world.rank])
+        worker.devices.adopt({Probe(unit, 1, 1): each.cost for unit, each in own})
         if too_large := [
             unit for unit, *alike in zip(job.architecture.units, *surveys) if not any(each.cost for each in alike)
         ]:
@@ -129,47 +132,53 @@ class SequentialJob:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        return {"experiment": self.experiment}
+        return {"architecture": self.architecture, "experiment": self.experiment}
 
-    def weights(self, say: Callable[[str], None]) -> WeightSource:
+    def least_workload(self, devices: int) -> Workload:
+        return self.workload
+
+    def remedies(self, unbind: Words, adafactor: Words, more_ram: list[Words]) -> Iterator[list[Words]]:
+        yield from ([adafactor, unbind + adafactor], more_ram)
+
+    def open_weights(self, world: World, say: Callable[[str], None]) -> WeightSource:
         source = self.recipe.settings.checkpoint.finetune_from_model
-        return self.resume or (stored_layers(source, self.architecture) if source else self.layers)
+        if source and not self.resume:
+            return world.on_every_rank(lambda: stored_layers(source, self.architecture))
+        return self.resume or InitialLayerWeights(self.layers)
 
     def build_unit(
-        self, name: str, share: Share, dtype: torch.dtype, kernels: Kernels, partners: ParallelGroup
+        self, name: str, share: Share, dtype: torch.dtype, kernels: Kernels, group: ParallelGroup
     ) -> LayerUnit:
-        return LayerUnit(
-            name, self.architecture, self.layers, self.loss if name == self.architecture.units[-1] else None, dtype
-        )
+        return LayerUnit(name, self.architecture, self.layers, self.loss, dtype)
 
     def _checked(self) -> "SequentialJob":
-        stack, settings = self.architecture, self.recipe.settings
+        model, settings = self.architecture, self.recipe.settings
         if self.resume:
             manifest = self.resume.manifest
-            changes = _differences(manifest.architecture, stack) + changed_training(
+            changes = _differences(manifest.architecture, model) + changed_training(
                 manifest, settings, self.data_identity
             )
             if manifest.experiment and not changes:
                 changes = changes_between(manifest.experiment, self.experiment)
             refuse_to_resume(self.recipe, changes)
-        stateful = [unit for unit in stack.units if stack[unit].keeps_state]
+        stateful = [unit for unit in model.units if model[unit].keeps_state]
         for unit in stateful:
-            buffers = {held for held in stack[unit].tensors if held.buffer_type}
-            if others := [other for other in stack.sharers(unit) if buffers & set(stack[other].tensors)]:
+            buffers = {held for held in model[unit].tensors if held.buffer_type}
+            if others := [other for other in model.sharers(unit) if buffers & set(model[other].tensors)]:
                 raise UserError(
-                    f"{stack.describe(unit)} changes buffers that {stack.describe(others[0])} shares, and a pipeline "
+                    f"{model.describe(unit)} changes buffers that {model.describe(others[0])} shares, and a pipeline "
                     "would change them in another order. Give each its own, or join the two into one layer."
                 )
         if stateful and settings.parallel.replicas not in ("auto", 1):
             raise UserError(
-                f"{stack.describe(stateful[0])} keeps running state in its buffers, and each replica would see only "
+                f"{model.describe(stateful[0])} keeps running state in its buffers, and each replica would see only "
                 "part of the data. Leave replicas at auto, or use a layer without such state, such as GroupNorm."
             )
         return self.with_recipe(self.recipe.with_overrides({find_key("replicas"): 1})) if stateful else self
 
 
 def _with_rate_and_end(recipe: Recipe, resume: StoredCheckpoint | None, say: Callable[[str], None]) -> Recipe:
-    """fairseq's defaults, a rate of 0.25 and no end, suit no script. A run that is resumed keeps its own."""
+    """Replaces fairseq's defaults, a rate of 0.25 and no end. A run that is resumed keeps its own."""
     values: dict[str, Any] = {}
     if "lr" not in recipe.stated and not recipe.settings.optimizer.relative_step:
         values["lr"] = resume.manifest.setting("optimization", "lr") if resume else [_USUAL_RATE]
@@ -182,47 +191,49 @@ def _with_rate_and_end(recipe: Recipe, resume: StoredCheckpoint | None, say: Cal
     return recipe.with_overrides({find_key(key): value for key, value in values.items()})
 
 
-def stored_layers(name: str, stack: SequentialModel) -> StoredCheckpoint:
+def stored_layers(name: str, model: SequentialModel) -> StoredCheckpoint:
     folder = find_checkpoint(name)
     if folder is None:
         raise UserError(f"{name} is neither a checkpoint nor a run folder that has one.")
     stored = StoredCheckpoint.open(folder)
-    if changes := _differences(stored.manifest.architecture, stack, learning=False):
+    if changes := _differences(stored.manifest.architecture, model, learning=False):
         raise UserError(f"{name} holds another model: {changes[0]}.")
     return stored
 
 
-def _differences(before: Model, stack: SequentialModel, learning: bool = True) -> list[str]:
+def _differences(before: Model, model: SequentialModel, learning: bool = True) -> list[str]:
     if not isinstance(before, SequentialModel):
         return ["the model was mpipe's own decoder"]
 
     def listed(model: SequentialModel) -> dict[str, str]:
-        specs = model_tensors(model).values()
-        return {spec.name: f"{list(spec.shape)}{' and frozen' * (learning and not spec.trained)}" for spec in specs}
+        specs = model.tensors.values()
+        return {
+            spec.name: f"{list(spec.shape)}{' and frozen' if learning and not spec.trained else ''}" for spec in specs
+        }
 
-    then, now = listed(before), listed(stack)
+    then, now = listed(before), listed(model)
     changed = [name for name in then | now if then.get(name) != now.get(name)]
     return [f"{name} was {then.get(name, 'absent')} and is now {now.get(name, 'absent')}" for name in changed[:3]]
 
 
 def _check_alike(worker: Worker, layers: Layers, samples: int, example: Pair) -> None:
-    """Weights that learn are handed out by their owner. The others must be the same from the start."""
-    world, stack = worker.world, layers.stack
+    """Checks what no owner hands out: the layers, the data, and the tensors that do not learn."""
+    world, model = worker.world, layers.model
     if world.size == 1:
         return
-    if len(set(world.gather((stack, samples)))) > 1:
+    if len(set(world.gather((model, samples)))) > 1:
         raise SharedError("The workers have different layers or data. The script must make the same ones in each.")
     with on_host():
         total = sum(float(tensor.double().nansum()) for part in example for tensor in tensors_of(part))
     if not all(math.isclose(other, total, rel_tol=1e-5) for other in world.gather(total)):
         worker.say("Warning: the workers' data sets differ. If one is split at random, call torch.manual_seed first.")
     with on_host():
-        fixed = [spec for spec in model_tensors(stack).values() if not spec.trained]
+        initial = InitialLayerWeights(layers)
+        fixed = [spec for spec in model.tensors.values() if not spec.trained]
         sums = [
-            zlib.crc32(layers.read(spec, range(spec.shape[0])).contiguous().view(torch.uint8).numpy().data)
+            zlib.crc32(initial.read(spec, range(spec.shape[0])).contiguous().view(torch.uint8).numpy().data)
             for spec in fixed
         ]
-    layers.forget()
     for spec, *by_rank in zip(fixed, *world.gather(sums)):
         if len(set(by_rank)) > 1:
             raise SharedError(f"{spec.name} differs between the workers. Call torch.manual_seed before making it.")

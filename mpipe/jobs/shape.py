@@ -7,8 +7,9 @@ from typing import Any
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Model
 from mpipe.errors import UserError
-from mpipe.model.decoder.architecture import Architecture, Lora, named_architecture
-from mpipe.model.spec import count_parameters
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.named import named_architecture
+from mpipe.model.decoder.options import Lora
 
 SHAPE_KEYS = {
     "decoder_layers": "layers",
@@ -76,7 +77,7 @@ def _with_tuning(architecture: Architecture, options: Model) -> Architecture:
     rank, targets = options.lora_rank, tuple(sorted(set(options.lora_targets)))
     lora = Lora(rank, options.lora_alpha or 2.0 * rank, targets) if rank else None
     tuned = replace(architecture, train_layers=options.train_layers, lora=lora)
-    if not count_parameters(tuned, trained_only=True):
+    if not tuned.count_parameters(trained_only=True):
         raise UserError(f"The model has no matrix that lora_targets={','.join(targets)} names. Choose others.")
     return tuned
 

@@ -1,5 +1,6 @@
 """What a recipe asks for, made definite: the model, the data and where the weights come from."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Settings
 from mpipe.data.batching.feed import EvaluationFeed, TrainingFeed
-from mpipe.data.batching.samples import Batch
+from mpipe.data.batching.samples import TokenBatch
 from mpipe.data.batching.words import count_words
 from mpipe.data.store.streams import Corpus
 from mpipe.data.store.text import Text
@@ -23,25 +24,30 @@ from mpipe.data.tokenize.encoders import Encoder
 from mpipe.data.tokenize.format_1 import Format1Text
 from mpipe.data.tokenize.prepare import Say, prepare_cached, prepare_folder
 from mpipe.data.tokenize.tokenizer import Tokenizer
+from mpipe.distributed.world import World
 from mpipe.errors import UserError
 from mpipe.hardware.kernels import Kernels
 from mpipe.interop.hf.base_files import BaseFiles
 from mpipe.interop.hf.configs import options_of, parse
+from mpipe.jobs.job import Words
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_files, pretrained_weights, trained_length
+from mpipe.jobs.remedies import another_run, narrower
 from mpipe.jobs.resuming import changed_training, refuse_to_resume
 from mpipe.jobs.shape import dropout_rates, model_settings, resolve_architecture, tuning_settings, usual_vocabulary
 from mpipe.jobs.vocabulary import check_new_tokens_learn, choose_tokenizer, rows_needed, with_bpe
-from mpipe.model.decoder.adapters import WithFreshAdapters
-from mpipe.model.decoder.architecture import Architecture, named_architecture
-from mpipe.model.decoder.units import Unit, build_unit
-from mpipe.model.decoder.weights import InitialWeights, WeightSource, WithNewTokens
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.lora import WithFreshAdapters
+from mpipe.model.decoder.named import named_architecture
+from mpipe.model.decoder.weights import InitialWeights, WithNewTokens
+from mpipe.model.model import WeightSource
 from mpipe.model.parallel_group import ParallelGroup
 from mpipe.model.spec import Share
-from mpipe.planner.cost.profile import Workload
+from mpipe.model.unit import Unit
+from mpipe.planner.cost.workload import Workload
 
 
 def check_recipe(recipe: Recipe) -> None:
-    """The mistakes that can be found at once, before any worker starts."""
+    """Refuses the mistakes that can be found at once, before any worker starts."""
     settings = recipe.settings
     named_architecture(settings.model.arch)
     if not settings.samples_per_batch:
@@ -52,7 +58,7 @@ def check_recipe(recipe: Recipe) -> None:
 
 
 def prepare(recipe: Recipe, out: str | None, say: Say) -> None:
-    """`mpipe prepare`."""
+    """Runs `mpipe prepare`."""
     if not out:
         raise UserError("Say where to write: mpipe prepare data=TEXT out=DIR.")
     job = TextJob.draft(recipe, resuming=False).with_tokenizer(say)
@@ -85,6 +91,7 @@ class TextJob:
     """Known after `with_tokenizer` or `with_data`."""
     base: BaseFiles | None = None
     """Known after `with_base_files`."""
+    no_fit_advice = ""
 
     @staticmethod
     def for_inference(recipe: Recipe) -> "TextJob":
@@ -92,7 +99,7 @@ class TextJob:
 
     @staticmethod
     def draft(recipe: Recipe, resuming: bool) -> "TextJob":
-        """All that is known without reading the data."""
+        """Returns all that is known without reading the data."""
         newest = CheckpointDirectory(recipe.save_dir).newest() if resuming else None
         resume = StoredCheckpoint.open(newest) if newest else None
         source = recipe.settings.checkpoint.finetune_from_model
@@ -121,13 +128,13 @@ class TextJob:
         return not (self.pretrained or self.recipe.settings.model.vocab_size) and bool(task.data or task.tokenizer)
 
     @property
-    def vocabulary_is_bounded(self) -> bool:
-        """Known, or no larger than the usual size, as that of a tokenizer trained on the spot."""
+    def size_is_bounded(self) -> bool:
+        """The vocabulary is known, or no larger than the usual size, as that of a tokenizer trained on the spot."""
         task = self.recipe.settings.task
         is_known = self.corpus is not None or not self.vocabulary_depends_on_data
         return is_known or (not task.tokenizer and isinstance(self.data, Text))
 
-    @property
+    @cached_property
     def architecture(self) -> Architecture:
         from_data = self.corpus.vocab_size if self.corpus and self.vocabulary_depends_on_data else None
         if self.corpus and self.pretrained and not self.evaluating:
@@ -159,7 +166,7 @@ class TextJob:
 
     @property
     def workload(self) -> Workload:
-        """With the data: the longest sample that will run, and the most samples in an update. Without: bounds."""
+        """It has the longest sample that will run and the most samples in an update, or bounds without the data."""
         settings = self.recipe.settings
         if self.corpus:
             length, samples = self._feed.longest, self._feed.most_samples
@@ -209,7 +216,7 @@ class TextJob:
         return "all of" if self._scores_whole else f"the {self.recipe.settings.dataset.gen_subset} part of"
 
     def training_fingerprint(self, say: Say) -> str:
-        """Of the part of a text that training would read. It needs the tokenizer."""
+        """Returns that of the part of a text that training would read. It needs the tokenizer."""
         assert isinstance(self.data, Text)
         prepared = prepare_cached(self.data, self.tokenizer_for_text(), say)
         return open_corpus(prepared, {"train": "train"}).train.fingerprint
@@ -250,7 +257,7 @@ class TextJob:
         return job
 
     def length_warnings(self, length: int) -> list[str]:
-        """Rotary positions go on for ever, but a pretrained model has only learnt so many."""
+        """Warns of rotary positions beyond those that a pretrained model has learnt."""
         rotary = self.pretrained.rotary if self.pretrained and not self.resume else None
         source = self.recipe.settings.checkpoint.finetune_from_model or ""
         if rotary is None or length <= (longest := max(rotary.longest, trained_length(source))):
@@ -263,29 +270,41 @@ class TextJob:
     def with_recipe(self, recipe: Recipe) -> "TextJob":
         return replace(self, recipe=recipe)
 
-    def build_unit(
-        self, name: str, share: Share, dtype: torch.dtype, kernels: Kernels, partners: ParallelGroup
-    ) -> Unit:
-        return build_unit(name, self.architecture, share, kernels, partners)
+    def least_workload(self, devices: int) -> Workload:
+        if self.vocabulary_depends_on_data and not self.corpus:
+            return replace(self.workload, model=replace(self.architecture, vocab_size=devices))
+        return self.workload
+
+    def remedies(self, unbind: Words, adafactor: Words, more_ram: list[Words]) -> Iterator[list[Words]]:
+        settings, is_pretrained = self.recipe.settings, bool(self.pretrained)
+        yield [narrower(settings), unbind + narrower(settings)]
+        if self.resume:
+            yield more_ram
+        else:
+            yield from another_run(settings, self.architecture, is_pretrained, unbind, adafactor, more_ram)
+
+    def build_unit(self, name: str, share: Share, dtype: torch.dtype, kernels: Kernels, group: ParallelGroup) -> Unit:
+        return self.architecture.build_unit(name, share, kernels, group)
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """A run of format 1 whose starting model is out of reach records none, so that it is looked for again."""
+        """A run of format 1 whose starting model is out of reach records no base, so it is looked for again."""
         is_unknown = self.resume and self.resume.manifest.base is None and self.pretrained
         is_missing = is_unknown and not (self.base and self.base.config)
-        return {"text_format": self.text_format, "base": None if is_missing else self.base}
+        base = None if is_missing else self.base
+        return {"architecture": self.architecture, "text_format": self.text_format, "base": base}
 
     def without_data(self) -> "TextJob":
-        """The same model with samples of the full length, for asking what would fit whatever the data."""
+        """Returns the same model with samples of the full length, for asking what would fit whatever the data."""
         recipe = self.recipe.with_overrides({("model", "vocab_size"): self.architecture.vocab_size})
         return replace(self, recipe=recipe, corpus=None)
 
-    def evaluation_batch(self) -> Batch:
-        """Every sample of `gen_subset`, under `context_window`."""
+    def evaluation_batch(self) -> TokenBatch:
+        """Returns every sample of `gen_subset`, under `context_window`."""
         return self._evaluation.batch
 
     def evaluation_words(self) -> int | None:
-        """The words that those samples predict. None if the tokens cannot be turned back into text."""
+        """Counts the words that those samples predict, or returns None if the tokens cannot be decoded."""
         if given := self.recipe.settings.eval_lm.word_count:
             return given
         encoder = self.tokenizer.encoder() if self.tokenizer else None
@@ -293,8 +312,11 @@ class TextJob:
             return None
         return count_words(self._evaluation.without_context, encoder) or None
 
+    def open_weights(self, world: World, say: Say) -> WeightSource:
+        return world.once_per_machine(lambda: self.weights(say))
+
     def weights(self, say: Say) -> WeightSource:
-        """Downloads them if need be."""
+        """Returns the starting weights, and downloads them if need be."""
         if self.resume:
             return self.resume
         source, seed = self.recipe.settings.checkpoint.finetune_from_model, self.recipe.settings.common.seed
@@ -304,7 +326,7 @@ class TextJob:
         return WithFreshAdapters(WithNewTokens(stored, self.pretrained.vocab_size), seed)
 
     def tokenizer_for_text(self) -> Tokenizer | int:
-        """A number is the size of one to train."""
+        """Returns the tokenizer, or the size of one to train."""
         if self.tokenizer is None and self.pretrained:
             raise self._no_tokenizer()
         if self.recipe.settings.task.bpe and self.tokenizer is None:
@@ -312,7 +334,7 @@ class TextJob:
         return self.tokenizer or usual_vocabulary(self.recipe)
 
     def encoder(self) -> Encoder:
-        """For prompts and generated text."""
+        """Returns the encoder for prompts and generated text."""
         if self.tokenizer is None:
             raise self._no_tokenizer()
         return self.tokenizer.encoder()

@@ -20,10 +20,7 @@ from mpipe.hardware.traits import (
 )
 from mpipe.measure.probes import deferrable, micro_batch_sizes, plan_probes, widths
 from mpipe.measure.trace import Call, Tracer, Work
-from mpipe.model.spec import count_parameters
-from mpipe.optim.footprint import has_fused_step
 from mpipe.planner.cost.profile import (
-    ITEM_BYTES,
     UNMEASURED_HOST,
     Deferral,
     DeviceProfile,
@@ -32,9 +29,8 @@ from mpipe.planner.cost.profile import (
     Probe,
     Profile,
     UnitCost,
-    Workload,
 )
-from mpipe.planner.cost.sorts import count_sorts
+from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan
 from mpipe.utils.sizes import GIB, MIB
 
@@ -44,19 +40,18 @@ _KERNEL_SECONDS, _LAUNCH_SECONDS = 3e-6, 12e-6
 _CONTEXT_BYTES, _NCCL_BYTES, _WORKSPACE_BYTES, _PROCESS_BYTES = 400 * MIB, 300 * MIB, 64 * MIB, 2 * GIB
 # A card's tensor cores are full by then, and each further size costs a trace.
 _MOST_TOKENS = 2**13
-_MOMENT_BYTES = 8
 
 # What a desktop's two channels of DDR4 reach, which is what limits an optimizer on the CPU.
 _HOST_BYTES_PER_SECOND = 35e9
 
-CARDS_A_MACHINE = 8
+CARDS_PER_MACHINE = 8
 _PCIE_BYTES_PER_SECOND = {3: 10.8e9, 4: 21e9, 5: 42e9}
 _NETWORK = Link(50e-6, 12.5e9)
 
 
 @cache
 def traits_of(card: Card, choice: KernelChoice = "auto") -> Traits:
-    """The estimate takes every kernel that the card can run to pass its trial."""
+    """Returns a card's traits, assuming that every kernel which it can run passes its trial."""
     traits = card_traits(card.capability, card.fp16 > 1.5 * card.fp32)
     if traits.triton_obstacle and choice == "fused":
         raise UserError(f"kernels=fused cannot run on a {card.name}: {traits.triton_obstacle}. Use kernels=auto.")
@@ -74,29 +69,29 @@ def arithmetic_seconds(call: Call, card: Card, precision: Precision) -> float:
 
 
 def work_seconds(work: Work, card: Card, precision: Precision) -> float:
-    """Each kernel is limited by arithmetic or by memory, and all of them by the host that launches them."""
+    """Returns the time of kernels that are each limited by arithmetic or memory, and all by the launching host."""
     bandwidth = 1e9 * card.bandwidth * _BANDWIDTH_EFFICIENCY
     kernels = (max(arithmetic_seconds(call, card, precision), call.moved_bytes / bandwidth) for call in work)
     return max(sum(kernels) + len(work) * _KERNEL_SECONDS, len(work) * _LAUNCH_SECONDS)
 
 
 def _step_bytes(workload: Workload, precision: Precision, kernels: Kernels) -> int:
-    """Memory traffic for each parameter: the norm, the update, zeroing, and any casts and rounding."""
-    if not has_fused_step(workload.optimizer, kernels.fused):
+    """Returns the memory traffic per parameter: the norm, the update, zeroing, and any casts and rounding."""
+    if workload.rule.kernel not in kernels.fused:
         return 40 if precision == "fp32" else 82 if workload.memory_efficient else 46
-    gradient, master = (ITEM_BYTES[of(precision)] for of in (workload.gradient_precision, workload.master_precision))
-    copy = ITEM_BYTES[precision] if workload.master_precision(precision) != precision else 0
-    return 3 * gradient + 2 * (master + _MOMENT_BYTES) + copy
+    weight, gradient, master, state = (each.nbytes(1) for each in workload.formats(precision))
+    return 3 * gradient + 2 * (master + state * len(workload.rule.state_names)) + (weight if weight != master else 0)
 
 
 def _host_costs(workload: Workload, precision: Precision, card: Card) -> HostCosts:
-    """The CPU widens and rounds within its cache, so RAM sees each tensor read once and written once."""
+    """Assumes that the CPU widens and rounds within its cache, so RAM sees each tensor read and written once."""
     _, gradients, state = (
-        size / max(count_parameters(workload.decoder, True), 1) for size in workload.state_bytes(precision)
+        size / max(workload.model.count_parameters(True), 1) for size in workload.state_bytes(precision)
     )
-    weights, link = ITEM_BYTES[precision], _PCIE_BYTES_PER_SECOND[card.pcie]
+    formats = workload.formats(precision)
+    weights, link = formats.weight.nbytes(1), _PCIE_BYTES_PER_SECOND[card.pcie]
     traffic = 2 * (weights + gradients + state)
-    copied = gradients + weights * (1 + (workload.master_precision(precision) == precision))
+    copied = gradients + weights * (2 if formats.master == formats.weight else 1)
     return HostCosts(link, max(traffic / _HOST_BYTES_PER_SECOND, copied / link), traffic / _HOST_BYTES_PER_SECOND)
 
 
@@ -125,7 +120,7 @@ class Catalogue:
                 chunk_elements=traits_of(card).chunk_elements,
                 fixed_bytes=_WORKSPACE_BYTES,
                 alignment=traits_of(card).alignment,
-                machine=rank // CARDS_A_MACHINE,
+                machine=rank // CARDS_PER_MACHINE,
                 process_bytes=_PROCESS_BYTES,
                 host=UNMEASURED_HOST,
                 kernels=traits_of(card, self._choice).kernels(precision),
@@ -137,26 +132,22 @@ class Catalogue:
         links = {pair: self._link(*pair) for pair in combinations(range(len(devices)), 2)}
         return Profile(devices, links, True, {device.machine: self._host_memory for device in devices})
 
-    def survey(self, workload: Workload, partners: int) -> Profile:
+    def survey(self, workload: Workload, group_size: int) -> Profile:
         sizes = [
             size
             for size in micro_batch_sizes(workload)
             if size == 1 or size * workload.tokens_per_sample <= _MOST_TOKENS
         ]
-        shares = [
-            (sort, width)
-            for sort in count_sorts(workload.decoder)
-            for width in widths(workload.decoder, sort, partners)
-        ]
-        probes = {Probe(sort, size, width) for sort, width in shares for size in sizes}
+        shares = [(key, width) for key in workload.model.examples for width in widths(workload.model, key, group_size)]
+        probes = {Probe(key, size, width) for key, width in shares for size in sizes}
         self._probes |= probes
-        self._deferring |= deferrable(probes if len(self._cards) > 1 else (), workload.decoder)
+        self._deferring |= deferrable(probes if len(self._cards) > 1 else (), workload.model)
         return self._profile(workload)
 
     def examine(self, workload: Workload, plan: Plan) -> Profile:
         for rank in plan.ranks:
-            self._probes |= plan_probes(plan, workload.decoder, rank)
-            self._deferring |= plan_probes(plan, workload.decoder, rank, deferring=True)
+            self._probes |= plan_probes(plan, workload.model, rank)
+            self._deferring |= plan_probes(plan, workload.model, rank, deferring=True)
         return self._profile(workload)
 
     def _profile(self, workload: Workload) -> Profile:
@@ -202,7 +193,7 @@ class Catalogue:
 
     def _link(self, low: int, high: int) -> Link:
         one, other = self._cards[low], self._cards[high]
-        if low // CARDS_A_MACHINE != high // CARDS_A_MACHINE:
+        if low // CARDS_PER_MACHINE != high // CARDS_PER_MACHINE:
             return _NETWORK
         if one is other and one.nvlink:
             return Link(10e-6, 1e9 * one.nvlink)

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 
 from mpipe.config.settings import Optimizer
 from mpipe.hardware.kernels import Kernel, Kernels
-from mpipe.model.decoder.architecture import Rotary
+from mpipe.model.decoder.options import Rotary
 from mpipe.model.decoder.positions import RotaryTable
 from mpipe.model.parallel_group import ParallelGroup
 from mpipe.model.spec import TensorSpec
+from mpipe.model.storage import Format, Formats
 from mpipe.ops.activation import Name
 from mpipe.ops.interface import Ops
 from mpipe.ops.loss import cross_entropy_
 from mpipe.ops.products import accumulate
 from mpipe.ops.residual import Mask
+from mpipe.optim.rule import rule_for
 from mpipe.optim.slot import Slot, Step
-from mpipe.optim.updater import update
 
 Case = Callable[[Kernels], list[Tensor]]
 """Runs forward and backward on the same inputs each time, and returns every result and gradient."""
@@ -134,21 +135,20 @@ class Cases:
         """Takes a matrix and two vectors, as a unit has: in fp32, with a master copy, and without one."""
         shapes = [(self._rows // 3, self._width), (self._width,), (self._width,)]
         values = [(self._random(*shape), self._random(*shape)) for shape in shapes]
-        options = Optimizer.model_validate({"_name": "adamw", "weight_decay": 0.1, "adam_betas": (0.5, 0.75)})
+        rule = rule_for(Optimizer.model_validate({"_name": "adamw", "weight_decay": 0.1, "adam_betas": (0.5, 0.75)}))
         types = dict.fromkeys([(torch.float32, torch.float32), (self._dtype, torch.float32), (self._dtype,) * 2])
 
         def run(kernels: Kernels) -> list[Tensor]:
             results = []
             for dtype, master_dtype in types:
-                slots = []
+                slots, formats = [], Formats(Format(dtype), Format(master_dtype), Format(master_dtype))
                 for weight, grad in values:
                     own = (weight.to(dtype, copy=True), grad.to(master_dtype, copy=True))
-                    slots.append(
-                        Slot.around(TensorSpec("", "", weight.shape), *own, options, master_dtype, self._device)
-                    )
+                    spec = TensorSpec("", "", weight.shape)
+                    slots.append(Slot.around(spec, *own, rule.state_shapes(spec, len(weight)), formats.storage(spec)))
                     slots[-1].state["exp_avg"].copy_(weight)
                     slots[-1].state["exp_avg_sq"].copy_(weight).square_().add_(0.01)
-                update(slots, options, Step(3, 0.5, 0.25, seed=0), values[0][0].numel(), kernels.fused)
+                rule.update(slots, Step(3, 0.5, 0.25, seed=0), values[0][0].numel(), kernels.fused)
                 results += [tensor for slot in slots for tensor in (slot.weight, slot.master, *slot.state.values())]
             return results
 

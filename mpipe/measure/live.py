@@ -16,7 +16,8 @@ from mpipe.measure.links import measure_links
 from mpipe.measure.pooling import pool_timings
 from mpipe.measure.probes import plan_probes
 from mpipe.measure.profiler import Profiler
-from mpipe.planner.cost.profile import UNMEASURED_HOST, DeviceProfile, Probe, Profile, UnitCost, Workload
+from mpipe.planner.cost.profile import UNMEASURED_HOST, DeviceProfile, Probe, Profile, UnitCost
+from mpipe.planner.cost.workload import Workload
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan import Plan
 from mpipe.planner.routes import routes
@@ -47,6 +48,7 @@ class LiveDevices:
         self._ceiling = 2**62
         self._take_budgets()
         self._profilers: dict[Workload, Profiler] = {}
+        self._adopted: Mapping[Probe, UnitCost | None] = {}
 
     def outline(self) -> Profile:
         device, rank = self._device, self._world.rank
@@ -55,6 +57,7 @@ class LiveDevices:
             device.name,
             self.precisions[rank],
             self.budgets[rank],
+            {probe: cost for probe, cost in self._adopted.items() if cost},
             chunk_elements=device.traits.chunk_elements,
             alignment=device.traits.alignment,
             machine=self._world.rank_info.machine,
@@ -71,24 +74,24 @@ class LiveDevices:
             host_memory[each.machine] = limit or running + int(_USABLE_SHARE_OF_RAM * available)
         return Profile(devices, self.links, host_memory=host_memory)
 
-    def survey(self, workload: Workload, partners: int) -> Profile:
-        self._profiler(workload).survey(partners, len(self.labels) > 1 and self._options.stages != 1)
+    def survey(self, workload: Workload, group_size: int) -> Profile:
+        self._profiler(workload).survey(group_size, len(self.labels) > 1 and self._options.stages != 1)
         return self._gather(workload)
 
     def examine(self, workload: Workload, plan: Plan) -> Profile:
-        if self._transport.open(*routes(plan, pieces(plan, workload.architecture))):
+        if self._transport.open(*routes(plan, pieces(plan, workload.model))):
             self._take_budgets()
-        profiler, probes = self._profiler(workload), partial(plan_probes, plan, workload.architecture, self._world.rank)
+        profiler, probes = self._profiler(workload), partial(plan_probes, plan, workload.model, self._world.rank)
         profiler.measure(probes())
         profiler.measure_deferrals(probes(deferring=True))
         return self._gather(workload)
 
-    def adopt(self, workload: Workload, costs: Mapping[Probe, UnitCost]) -> None:
-        """This rank's costs for a user's layers, which no later call measures."""
-        self._profiler(workload, costs)
+    def adopt(self, costs: Mapping[Probe, UnitCost | None]) -> None:
+        """Takes the costs that a job has measured on this rank, which no later call measures again."""
+        self._adopted = costs
 
     def lower_budgets(self, ceilings: Mapping[int, int]) -> None:
-        """By rank. What is then left over on those devices is a margin."""
+        """Takes a ceiling by rank. What is then left over on those devices is a margin."""
         self._ceiling = min(self._ceiling, ceilings.get(self._world.rank, self._ceiling))
         self._take_budgets()
 
@@ -96,7 +99,7 @@ class LiveDevices:
         self.budgets = self._world.gather(min(self._device.restrict(self._allowance()), self._ceiling))
 
     def _allowance(self) -> int:
-        """Workers on one card, or on one machine's CPU, share its free memory."""
+        """Returns this worker's share of the free memory of its card, or of its machine's CPU."""
         world, device = self._world, self._device
         pool = (world.rank_info.machine, device.card)
         sharers = {
@@ -107,11 +110,11 @@ class LiveDevices:
         shares = share_of_memory(min(free for _, free, _ in sharers.values()), [cap for _, _, cap in sharers.values()])
         return dict(zip(sharers, shares))[world.rank]
 
-    def _profiler(self, workload: Workload, known: Mapping[Probe, UnitCost] | None = None) -> Profiler:
+    def _profiler(self, workload: Workload) -> Profiler:
         if workload not in self._profilers:
             rank, may_offload = self._world.rank, self._device.can_offload and self._options.offload != "none"
             self._profilers[workload] = Profiler(
-                self._device, workload, self.precisions[rank], self.budgets[rank], may_offload, known
+                self._device, workload, self.precisions[rank], self.budgets[rank], may_offload, self._adopted
             )
         return self._profilers[workload]
 

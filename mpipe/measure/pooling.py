@@ -32,7 +32,7 @@ def _is_alike(one: DeviceProfile, other: DeviceProfile) -> bool:
 
 
 def _averaged(pool: Sequence[DeviceProfile]) -> Iterator[DeviceProfile]:
-    """Each keeps its own bytes."""
+    """Yields the devices with their mean times, and each with its own bytes."""
     seconds = {
         probe: tuple(map(fmean, zip(*(device.costs[probe][:2] for device in pool if probe in device.costs))))
         for probe in {probe for device in pool for probe in device.costs}

@@ -1,4 +1,4 @@
-"""Measures time and memory for one unit of each kind on this worker's own device, within seconds."""
+"""Measures time and memory for one unit of each cost key on this worker's own device, within seconds."""
 
 import gc
 import math
@@ -13,12 +13,12 @@ import torch
 
 from mpipe.config.settings import Precision
 from mpipe.hardware.device import Device
-from mpipe.measure.bench import Reading, StepBench, UnitBench, copy_rate, miniature
+from mpipe.measure.bench import StepBench, UnitBench, copy_rate
 from mpipe.measure.probes import deferrable, micro_batch_sizes, widths
-from mpipe.model.spec import count_parameters, unit_names
-from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Probe, UnitCost, Workload
-from mpipe.planner.cost.sorts import CostKey, count_sorts, kind_of_sort
-from mpipe.planner.plan import Place
+from mpipe.model.spec import CostKey
+from mpipe.model.storage import Place
+from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Probe, UnitCost
+from mpipe.planner.cost.workload import Workload
 
 # A device that needs this long for one unit on so many tokens is saturated, and a larger micro-batch gains nothing.
 _SATURATED_SECONDS, _SATURATED_TOKENS = 0.03, 1024
@@ -34,7 +34,7 @@ _STEP_SAMPLE_ELEMENTS, _LEAST_COPY_BYTES, _MOST_COPY_BYTES = 2**24, 2**20, 2**25
 
 
 def _usual_seconds(times: Sequence[float]) -> float:
-    """An update adds its passes up, slow ones included. But one hiccup among so few would count for too much."""
+    """Returns the mean, as an update adds its passes up. A hiccup is clipped, or it would count for too much."""
     most = _HICCUP * median(times)
     return fmean(min(seconds, most) for seconds in times)
 
@@ -47,55 +47,58 @@ class Profiler:
         precision: Precision,
         budget: int,
         may_offload: bool,
-        known: Mapping[Probe, UnitCost] | None = None,
+        known: Mapping[Probe, UnitCost | None],
     ) -> None:
-        """A user's layers have been measured already, and their costs are `known`."""
-        self._device, self._workload, self._precision = device, workload, precision
-        self._budget = budget
-        self._costs, self._is_complete = dict(known or {}), known is not None
-        self._tried: set[Probe] = set()
+        """Takes as `known` what the job has measured itself, with None for what did not fit."""
+        self._device, self._workload, self._precision, self._budget = device, workload, precision, budget
+        self._costs, self._tried = {probe: cost for probe, cost in known.items() if cost}, set(known)
+        self._keys = [key for key in workload.model.examples if not any(probe.key == key for probe in known)]
         self._deferrals: dict[Probe, Deferral] = {}
         self._jitter = 0.0
         # First calls import modules, load kernels and allocate workspaces that then stay.
+        small = replace(workload, model=workload.model.miniature(), tokens_per_sample=8)
         with suppress(torch.OutOfMemoryError):
-            for sort in () if self._is_complete else count_sorts(workload.decoder):
-                UnitBench(device, miniature(workload), precision, sort, 1 if kind_of_sort(sort) == "attn" else 8).run(1)
+            for key in self._keys:
+                UnitBench(device, small, precision, key, *widths(small.model, key, 1)).run(1)
         self._step_seconds = self._measure_step("resident")
         self._host_costs = self._measure_host() if may_offload else None
 
-    def survey(self, partners: int, may_pipeline: bool) -> None:
-        """All that a search needs, where a stage may be split between so many `partners`."""
-        if self._is_complete:
-            return
-        decoder, sizes = self._workload.decoder, micro_batch_sizes(self._workload)
-        # The MLP shows which sizes are pointless. The head works in chunks, and so gains nothing from any.
-        first, *others = sorted(count_sorts(decoder), key=lambda sort: kind_of_sort(sort) != "mlp")
-        reached = max(self._measure(first, width, sizes, stop_early=True) for width in widths(decoder, first, partners))
-        for sort in others:
-            for width in widths(decoder, sort, partners):
-                self._measure(sort, width, sizes[: reached or 1], stop_early=False)
+    def survey(self, group_size: int, may_pipeline: bool) -> None:
+        """Measures all that a search needs, where so many ranks may share a stage."""
+        model, sizes, reached = self._workload.model, micro_batch_sizes(self._workload), 0
+
+        def weight(key: CostKey) -> tuple[bool, int]:
+            return model.examples[key].can_recompute, sum(each.elements for each in model.examples[key].tensors)
+
+        # The largest inner unit shows which sizes are pointless. The head works in chunks, and gains from none.
+        for index, key in enumerate(sorted(self._keys, key=weight, reverse=True)):
+            for width in widths(model, key, group_size):
+                if index:
+                    self._measure(key, width, sizes[: reached or 1], stop_early=False)
+                else:
+                    reached = max(reached, self._measure(key, width, sizes, stop_early=True))
         self._retime()
-        self.measure_deferrals(deferrable(self._costs, decoder) if may_pipeline else ())
+        self.measure_deferrals(deferrable(self._costs, model) if may_pipeline else ())
 
     def _retime(self) -> None:
-        """A machine's speed drifts over seconds, which would pass for a difference between units, sizes or devices.
+        """Times all again in rounds, as far as the length of an update makes that worthwhile.
 
-        So all is timed again in rounds, as far as the length of an update makes that worthwhile.
+        A machine's speed drifts over seconds, which would pass for a difference between units, sizes or devices.
         """
-        workload, counts = self._workload, count_sorts(self._workload.decoder)
-        seconds = {probe: [cost[:2]] for probe, cost in self._costs.items()}
-        widest = {probe.sort: sum(times[0]) for probe, times in sorted(seconds.items()) if probe.micro_batch_size == 1}
-        update = workload.samples * sum(counts[sort] * each for sort, each in widest.items())
+        workload, counts = self._workload, self._workload.model.key_counts
+        seconds = {probe: [cost[:2]] for probe, cost in self._costs.items() if probe.key in self._keys}
+        widest = {probe.key: sum(times[0]) for probe, times in sorted(seconds.items()) if probe.micro_batch_size == 1}
+        update = workload.samples * sum(counts[key] * each for key, each in widest.items())
         deadline = time.monotonic() + min(_RETIMING_UPDATES * update, _RETIMING_SECONDS)
         round_seconds = sum(sum(times[0]) for times in seconds.values())
         with suppress(torch.OutOfMemoryError):
             for _ in range(_MOST_RETIMINGS):
                 if (start := time.monotonic()) + round_seconds > deadline:
                     break
-                for unit, probes in groupby(seconds, lambda probe: (probe.sort, probe.width, probe.loss_chunk)):
+                for unit, probes in groupby(seconds, lambda probe: (probe.key, probe.width, probe.loss_chunk)):
                     bench = UnitBench(self._device, workload, self._precision, *unit)
                     for probe in probes:
-                        seconds[probe].append(self._seconds(bench.run(probe.micro_batch_size)))
+                        seconds[probe].append(bench.run(probe.micro_batch_size).seconds(self._device))
                     del bench
                 round_seconds = time.monotonic() - start
         gc.collect()
@@ -106,24 +109,24 @@ class Profiler:
             self._costs[probe] = self._costs[probe]._replace(forward_seconds=forward, backward_seconds=backward)
 
     def measure(self, probes: Iterable[Probe]) -> None:
-        for sort, size, width, loss_chunk in () if self._is_complete else sorted(set(probes) - self._tried):
-            self._measure(sort, width, [size], stop_early=False, loss_chunk=loss_chunk)
+        for key, size, width, loss_chunk in sorted(set(probes) - self._tried):
+            self._measure(key, width, [size], stop_early=False, loss_chunk=loss_chunk)
 
     def measure_deferrals(self, probes: Iterable[Probe]) -> None:
-        """Their costs must have been measured."""
+        """Measures deferring on those of the probes whose costs are known."""
         wanted = sorted(probe for probe in probes if probe in self._costs and probe not in self._deferrals)
-        for (sort, width), alike in groupby(wanted, lambda probe: (probe.sort, probe.width)):
+        for (key, width), alike in groupby(wanted, lambda probe: (probe.key, probe.width)):
             with suppress(torch.OutOfMemoryError):
-                self._defer(sort, width, alike)
+                self._defer(key, width, alike)
         if wanted:
             gc.collect()
 
-    def _defer(self, sort: CostKey, width: int, probes: Iterable[Probe]) -> None:
-        """The share hardly varies with the micro-batch, so each size gets the median, which is less noisy."""
+    def _defer(self, key: CostKey, width: int, probes: Iterable[Probe]) -> None:
+        """Gives each size the median share, which hardly varies with the micro-batch and is less noisy."""
         shares, sizes = [], {}
         try:
             with self._device.metering():
-                bench = UnitBench(self._device, self._workload, self._precision, sort, width)
+                bench = UnitBench(self._device, self._workload, self._precision, key, width)
                 for probe in probes:
                     _, backward, sizes[probe], weights = bench.run(probe.micro_batch_size, defers=True)
                     assert weights
@@ -143,15 +146,15 @@ class Profiler:
             deferrals=dict(self._deferrals),
         )
 
-    def _measure(self, sort: CostKey, width: int, sizes: list[int], stop_early: bool, loss_chunk: int = 0) -> int:
+    def _measure(self, key: CostKey, width: int, sizes: list[int], stop_early: bool, loss_chunk: int = 0) -> int:
         """Returns how many of the sizes it measured."""
         measured = 0
         try:
-            self._tried.add(Probe(sort, sizes[0], width, loss_chunk))
+            self._tried.add(Probe(key, sizes[0], width, loss_chunk))
             with self._device.metering():
-                bench = UnitBench(self._device, self._workload, self._precision, sort, width, loss_chunk)
+                bench = UnitBench(self._device, self._workload, self._precision, key, width, loss_chunk)
             for size in sizes:
-                self._tried.add(probe := Probe(sort, size, width, loss_chunk))
+                self._tried.add(probe := Probe(key, size, width, loss_chunk))
                 cost = self._costs[probe] = self._cost(bench, size)
                 measured += 1
                 is_large = size * self._workload.tokens_per_sample >= _SATURATED_TOKENS
@@ -166,24 +169,21 @@ class Profiler:
     def _cost(self, bench: UnitBench, size: int) -> UnitCost:
         with self._device.metering():
             first = bench.run(size)
-        seconds = [self._seconds(first)]
+        seconds = [first.seconds(self._device)]
         sizes = first.sizes
         # A card's first pass at any shape may spend a second on choosing kernels.
         if sum(seconds[0]) < _LONG_SECONDS or self._device.card:
             repeats = min(max(int(_TIMING_SECONDS / sum(seconds[0])), 2), _MOST_REPEATS)
             readings = [bench.run(size) for _ in range(repeats)]
-            seconds = [self._seconds(reading) for reading in readings]
+            seconds = [reading.seconds(self._device) for reading in readings]
             if self._device.is_metered:  # A card's first pass may also allocate a workspace that stays.
                 sizes = readings[-1].sizes
         # Noise only ever adds time, so the faster half of the passes tells most.
         forward, backward = (median(sorted(times)[: math.ceil(len(times) / 2)]) for times in zip(*seconds))
         return UnitCost(forward, backward, *sizes)
 
-    def _seconds(self, reading: Reading) -> tuple[float, float]:
-        return self._device.seconds_between(*reading.forward), self._device.seconds_between(*reading.backward)
-
     def _measure_host(self) -> HostCosts | None:
-        of_a_unit = max(16 * self._workload.usual_matrix, _LEAST_COPY_BYTES)
+        of_a_unit = max(16 * self._workload.model.usual_matrix, _LEAST_COPY_BYTES)
         try:
             rate = copy_rate(self._device, max(min(of_a_unit, _MOST_COPY_BYTES, self._budget // 4), 1))
         except torch.OutOfMemoryError:
@@ -192,12 +192,12 @@ class Profiler:
 
     def _measure_step(self, place: Place) -> float:
         workload = self._workload
-        if not workload.learns:
+        if not workload.model.learns:
             return 0.0
-        trained = count_parameters(workload.architecture, trained_only=True)
+        trained = workload.model.count_parameters(trained_only=True)
         total = max(min(_STEP_SAMPLE_ELEMENTS, self._budget // 64, trained), 1)
-        elements = min(workload.usual_matrix, total)
-        matrices = min(total // elements, len(unit_names(workload.architecture)) * 3 // 2)
+        elements = min(workload.model.usual_matrix, total)
+        matrices = min(total // elements, len(workload.model.units) * 3 // 2)
         try:
             bench = StepBench(self._device, self._workload, self._precision, matrices, elements, place)
             return min(bench.run() for _ in range(3)) / bench.parameters

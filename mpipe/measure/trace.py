@@ -16,7 +16,8 @@ from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import Traits
 from mpipe.measure.bench import UnitBench
 from mpipe.ops.launch import Launch, intercepting
-from mpipe.planner.cost.profile import Probe, Workload
+from mpipe.planner.cost.profile import Probe
+from mpipe.planner.cost.workload import Workload
 
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.addmm_, _aten.bmm)
@@ -52,8 +53,8 @@ class Trace(NamedTuple):
 
 class Tracer:
     def __init__(self, workload: Workload, precision: Precision, traits: Traits) -> None:
-        if not traits.is_cpu:  # A GPU fuses attention even with dropout. The CPU that stands in for it does not.
-            workload = replace(workload, architecture=replace(workload.decoder, attention_dropout=0.0))
+        if not traits.is_cpu:
+            workload = replace(workload, model=workload.model.as_traced_for_a_card())
         self._workload, self._precision, self._device = workload, precision, _FakeDevice(traits)
         self._traces: dict[tuple[Probe, bool], Trace] = {}
 
@@ -65,7 +66,7 @@ class Tracer:
             device, counter = self._device, self._device.counter
             # `on_host` keeps the fake tensors from the budget of a CPU worker that is tracing.
             with on_host(), FakeTensorMode(allow_non_fake_inputs=True), counter.counting(), device.enforcing():
-                bench = UnitBench(device, self._workload, self._precision, probe.sort, probe.width, probe.loss_chunk)
+                bench = UnitBench(device, self._workload, self._precision, probe.key, probe.width, probe.loss_chunk)
                 reading = bench.run(probe.micro_batch_size, defers)
             forward, backward = (counter.calls[slice(*marks)] for marks in reading[:2])
             weights = counter.calls[slice(*reading.weights)] if reading.weights else None

@@ -1,1 +1,1 @@
-"""The decoder as a list of units. Plain PyTorch, with no distributed code."""
+"""The contract that every kind of model keeps, and the kinds themselves. Nothing here talks to another rank."""

@@ -1,25 +1,25 @@
-"""The points at which a unit meets the ranks that hold its other shares."""
+"""The points at which a unit meets the other ranks of its tensor-parallel group."""
 
 from torch import Tensor
 
 
 class ParallelGroup:
-    """A unit that is whole has no partners, so each meeting here does nothing. The runtime overrides them."""
+    """A group of one rank, whose collectives do nothing. `TensorParallelGroup` overrides them."""
 
     def copy_to_group(self, x: Tensor) -> Tensor:
-        """`x` is about to feed this rank's share: its gradient is the sum over all shares."""
+        """Returns `x` as the input of this rank's share. Its gradient is all-reduced."""
         return x
 
     def all_reduce(self, partial: Tensor) -> Tensor:
-        """The sum of every share's partial result."""
+        """Returns the sum of every share's partial result."""
         return partial
 
     def sum_(self, values: Tensor) -> None:
-        """Sum over the shares in place, outside autograd."""
+        """Sums over the shares in place, outside autograd."""
 
     def max_(self, values: Tensor) -> None:
-        """Take the maximum over the shares in place, outside autograd."""
+        """Takes the maximum over the shares in place, outside autograd."""
 
     def draw_mask_(self, kept: Tensor, rate: float) -> None:
-        """Fill in the dropout mask of an activation that every partner holds."""
+        """Fills in the dropout mask of an activation that every rank of the group holds."""
         kept.bernoulli_(1 - rate)

@@ -1,42 +1,27 @@
-"""The units of a model and the tensors in each, as plain data.
+"""A model as plain data: a chain of units and the tensors in each. The planner and checkpoints see nothing else.
 
 Every tensor that tensor parallelism can split is stored with that axis first. Any share of any tensor is
 therefore one run of rows, which is all that ownership, transfers and checkpoints have to deal with.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
-from typing import Literal, NamedTuple, get_args
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.sequential.description import SequentialModel
-
-Model = Architecture | SequentialModel
-Kind = Literal["embed", "attn", "mlp", "head", "layer"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
-RECOMPUTABLE: tuple[Kind, ...] = ("attn", "mlp")
-"""The embedding saves next to nothing, and the head takes its gradient during the forward pass."""
-
-TOKEN_TABLE = "embed.tokens"
+Axis = Literal["kv_heads", "ffn", "vocab"]
+CostKey = str
+"""Units with equal keys take the same time and memory, so one of them is measured."""
 
 
 class Share(NamedTuple):
-    """The key-value heads, FFN columns and vocabulary rows that one rank computes."""
+    """The key/value heads, FFN columns and vocabulary rows that one tensor-parallel rank computes."""
 
-    kv_heads: range
-    ffn: range
-    vocab: range
+    kv_heads: range = range(1)
+    ffn: range = range(1)
+    vocab: range = range(1)
 
-    @staticmethod
-    def whole(architecture: Model) -> "Share":
-        if isinstance(architecture, SequentialModel):
-            return Share(range(1), range(1), range(1))
-        return Share(range(architecture.kv_heads), range(architecture.ffn_dim), range(architecture.vocab_size))
-
-    def of(self, kind: Kind) -> range:
-        return self.kv_heads if kind == "attn" else self.ffn if kind == "mlp" else self.vocab
+    def along(self, axis: Axis | None) -> range:
+        return getattr(self, axis) if axis else range(1)
 
 
 class Matrix(NamedTuple):
@@ -49,6 +34,8 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """A parameter or a buffer."""
+
     name: str
     """The global name, the same on every rank and in checkpoints."""
     role: str
@@ -63,13 +50,18 @@ class TensorSpec:
     """Every rank of the stage holds it whole, but has only a part of its gradient."""
     buffer_type: str | None = None
     """torch's name for it, if this is a buffer of a user's layer."""
-    buffer_item_bytes: int = 0
     is_vocabulary: bool = False
     """It has a row for each token."""
+    initial_value: float | None = None
+    """What every element starts as. None: it is drawn by the model's rule."""
 
     @property
     def row_size(self) -> int:
         return math.prod(self.shape[1:])
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
 
     def rows(self, part: range) -> range:
         if not self.rows_each:
@@ -82,151 +74,46 @@ class TensorSpec:
         return rows + -rows % vocabulary_multiple if self.is_vocabulary else rows
 
     def part(self, rows: range) -> range:
-        """The heads, columns or tokens that these rows of a splittable tensor touch."""
+        """Returns the heads, columns or tokens that these rows of a splittable tensor touch."""
         return range(rows.start // self.rows_each, math.ceil(rows.stop / self.rows_each))
 
 
-def unit_names(architecture: Model) -> list[str]:
-    if isinstance(architecture, SequentialModel):
-        return architecture.units
-    blocks = [f"{kind}.{layer}" for layer in range(architecture.layers) for kind in ("attn", "mlp")]
-    return ["embed", *blocks, "head"]
+class Boundary(NamedTuple):
+    """The size of what passes between two units. Its gradient is no larger."""
+
+    width: int = 0
+    """Elements per token, in the type that a rank computes in."""
+    measured_bytes: int = 0
+    """Bytes per sample, where the shapes are known only from running the unit."""
 
 
-def kind_of(unit: str) -> Kind:
-    return KINDS[KINDS.index(unit.partition(".")[0])]
+@dataclass(frozen=True)
+class UnitSpec:
+    """The smallest part of a model that a plan places, recomputes or offloads."""
 
+    name: str
+    cost_key: CostKey
+    """A unit that shares a tensor with another must have a key of its own."""
+    tensors: tuple[TensorSpec, ...]
+    input: Boundary = Boundary()
+    output: Boundary = Boundary()
+    axis: Axis | None = None
+    """What tensor-parallel ranks divide, all-reducing its output and its input's gradient. None: each runs it all."""
+    can_recompute: bool = False
+    can_stream: bool = False
+    can_defer: bool = False
+    """Its weight gradients can be computed after its input's, as in zero bubble."""
+    runs_backward: bool = True
+    """False for the units before the first one that learns, which keep no activations."""
+    keeps_state: bool = False
+    """It changes its buffers or weights as it runs, so it must see every micro-batch once and in order."""
+    shares_dropout: bool = False
+    """Tensor-parallel ranks broadcast a dropout mask for its output."""
+    chunks_loss: bool = False
+    """It computes the loss a chunk of tokens at a time, and the plan sizes the chunk."""
+    cached_width: int = 0
+    """The elements per token that each index of `axis` adds to the key/value cache."""
 
-def costliest_of_kind(architecture: Architecture, kind: Kind) -> str:
-    """The unit that is measured for all of its kind. It learns if the last block does.
-
-    Local attention takes what global attention does, and a mask. If every local layer is frozen, the layer
-    that would come next in the pattern stands for them.
-    """
-    if kind not in RECOMPUTABLE:
-        return kind
-    last = architecture.layers - 1
-    layers = [*range(last, architecture.frozen_layers - 1, -1), *range(last, last + len(architecture.windows))]
-    return f"{kind}.{next((layer for layer in layers if kind == 'attn' and architecture.window(layer)), last)}"
-
-
-def can_recompute(architecture: Model, unit: str) -> bool:
-    """A layer that changes its buffers might give something else the second time."""
-    return (
-        not architecture[unit].keeps_state
-        if isinstance(architecture, SequentialModel)
-        else kind_of(unit) in RECOMPUTABLE
-    )
-
-
-def can_stream(architecture: Model, unit: str) -> bool:
-    if not isinstance(architecture, SequentialModel):
-        return kind_of(unit) in RECOMPUTABLE
-    tensors = architecture[unit].tensors
-    is_tied_down = architecture[unit].keeps_state or any(held.buffer_type for held in tensors)
-    return bool(tensors) and not is_tied_down and not architecture.sharers(unit)
-
-
-def runs_backward(architecture: Model, unit: str) -> bool:
-    """False for the decoder's units before the first one that learns, which keep no activations."""
-    if isinstance(architecture, SequentialModel):
-        return True
-    kind, _, layer = unit.partition(".")
-    if kind == "embed":
-        return architecture == architecture.plain
-    last = architecture.layers - 1
-    return architecture.frozen_layers <= (min(int(layer), last) if layer else last)
-
-
-def unit_tensors(architecture: Model, unit: str) -> list[TensorSpec]:
-    if isinstance(architecture, SequentialModel):
-        return [
-            TensorSpec(
-                held.name,
-                "",
-                held.shape or (1,),
-                trained=held.trained,
-                buffer_type=held.buffer_type,
-                buffer_item_bytes=held.item_bytes * bool(held.buffer_type),
-            )
-            for held in architecture[unit].tensors
-        ]
-    specs = _base_tensors(architecture, unit)
-    learns = runs_backward(architecture, unit) and kind_of(unit) in RECOMPUTABLE
-    if architecture == architecture.plain or (learns and not architecture.lora):
-        return specs
-    adapters = [adapter for spec in specs if learns for _, *pair in adapters_of(architecture, spec) for adapter in pair]
-    return [*(replace(spec, trained=False) for spec in specs), *adapters]
-
-
-def adapters_of(architecture: Architecture, spec: TensorSpec) -> Iterator[tuple[Matrix, TensorSpec, TensorSpec]]:
-    """Each adapted matrix of a tensor, with the `rows` and `columns` whose product LoRA adds to it."""
-    lora, unit = architecture.lora, spec.name.rpartition(".")[0]
-    for matrix in spec.matrices:
-        if lora and len(spec.shape) == 2 and matrix.name in lora.targets and runs_backward(architecture, unit):
-            rows, columns = f"lora_{matrix.name}_rows", f"lora_{matrix.name}_columns"
-            height = spec.shape[0] // spec.rows_each * len(matrix.rows)
-            yield (
-                matrix,
-                TensorSpec(f"{unit}.{rows}", rows, (height, lora.rank), len(matrix.rows)),
-                TensorSpec(f"{unit}.{columns}", columns, (lora.rank, spec.shape[1]), partial=True),
-            )
-
-
-def _base_tensors(architecture: Architecture, unit: str) -> list[TensorSpec]:
-    dim, vocab = architecture.dim, architecture.vocab_size
-
-    def tensor(role: str, *shape: int) -> TensorSpec:
-        return TensorSpec(f"{unit}.{role}", role, shape)
-
-    def linear(role: str, count: int, heights: dict[str, int], *columns: int) -> TensorSpec:
-        """`heights` has the rows that each matrix takes for each of `count` heads or columns."""
-        edges = [0, *accumulate(heights.values())]
-        matrices = tuple(Matrix(name, range(*rows)) for name, rows in zip(heights, pairwise(edges)))
-        return TensorSpec(f"{unit}.{role}", role, (count * edges[-1], *columns), edges[-1], matrices)
-
-    kind = kind_of(unit)
-    if kind == "embed":
-        tokens = TensorSpec(TOKEN_TABLE, "tokens", (vocab, dim), rows_each=1, is_vocabulary=True)
-        if not architecture.learned_positions:
-            return [tokens]
-        assert architecture.max_positions is not None
-        return [tokens, tensor("positions", architecture.first_position + architecture.max_positions, dim)]
-    norm = [tensor("norm_weight", dim), *[tensor("norm_bias", dim)] * (architecture.norm == "layer")]
-    if kind == "head":
-        name = TOKEN_TABLE if architecture.tied else "head.weight"
-        return [
-            *norm * architecture.final_norm,
-            TensorSpec(name, "weight", (vocab, dim), rows_each=1, is_vocabulary=True),
-        ]
-    # Attention's input rows run head by head: the queries, key and value of head 0, then those of head 1.
-    if kind == "attn":
-        count, size = architecture.kv_heads, architecture.head_dim
-        queries = architecture.queries_per_head * size
-        inward, outward = {"q": queries, "k": size, "v": size}, {"out": queries}
-        in_bias, out_bias = architecture.qkv_bias, architecture.attention_out_bias
-    else:
-        count, outward = architecture.ffn_dim, {"down": 1}
-        inward = {"gate": 1, "up": 1} if architecture.activation == "swiglu" else {"up": 1}
-        in_bias = out_bias = architecture.mlp_bias
-    return [
-        *norm,
-        linear("in_weight", count, inward, dim),
-        *[linear("in_bias", count, inward)] * in_bias,
-        linear("out_weight", count, outward, dim),
-        *[tensor("out_bias", dim)] * out_bias,
-    ]
-
-
-def model_tensors(architecture: Model) -> dict[str, TensorSpec]:
-    """Every parameter by its global name. A tied matrix appears once, as the embedding's."""
-    tensors: dict[str, TensorSpec] = {}
-    for unit in unit_names(architecture):
-        for spec in unit_tensors(architecture, unit):
-            tensors.setdefault(spec.name, spec)
-    return tensors
-
-
-def count_parameters(architecture: Model, trained_only: bool = False) -> int:
-    specs = model_tensors(architecture).values()
-    return sum(math.prod(spec.shape) for spec in specs if spec.trained or not (trained_only or spec.buffer_type))
+    def owns(self, tensor: TensorSpec) -> bool:
+        """Returns whether this is the tensor's first holder, after which a shared tensor is named."""
+        return tensor.name.startswith(f"{self.name}.")

@@ -1,33 +1,66 @@
 """fairseq's Adafactor, a few rows at a time, so that no matrix is ever copied whole."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from mpipe.config.settings import Optimizer
+from mpipe.model.spec import TensorSpec
+from mpipe.optim.rounding import StochasticRounding
+from mpipe.optim.rule import Rule
 from mpipe.optim.slot import Slot, Step
 
 
 def _sum_rows_(rows: Tensor) -> Tensor:
-    """By halves, in place. On a card, torch's `sum` down columns takes a buffer of up to twice what it sums."""
+    """Sums by halves, in place. On a card, torch's `sum` down columns takes a buffer of up to twice what it sums."""
     while half := len(rows) // 2:
         rows[:half].add_(rows[-half:])
         rows = rows[:-half]
     return rows[0]
 
 
-class Adafactor:
+class Adafactor(Rule):
     """A vector counts as a matrix of one column, whose factored statistics are exact."""
 
-    def __init__(self, options: Optimizer, step: Step, chunk: int, store: Callable[[Tensor, Tensor], None]) -> None:
-        """`store` writes fp32 values into weights that have no fp32 copy."""
-        self._options, self._step, self._chunk, self._store = options, step, chunk, store
+    needs_whole_matrices = True
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("row_sq", "column_sq") if self.options.beta1 is None else ("row_sq", "column_sq", "exp_avg")
+
+    def state_shape(self, name: str, spec: TensorSpec, rows: int) -> tuple[int, ...]:
+        factored = {"row_sq": (rows,), "column_sq": (len(spec.matrices) or 1, *spec.shape[1:])}
+        return factored.get(name, (rows, *spec.shape[1:]))
+
+    def scratch_bytes(self, spec: TensorSpec, is_narrow: bool, chunk: int, alignment: int = 1) -> int:
+        heights = [len(matrix.rows) for matrix in spec.matrices] or [1]
+        heads, noise = spec.shape[0] // sum(heights), chunk if is_narrow else 0
+
+        def of_matrix(height: int) -> int:
+            at_once = min(max(chunk // (height * spec.row_size), 1), heads)
+            rows, part = at_once * height, at_once * height * spec.row_size
+            beside = part if is_narrow and self.options.beta1 is None else rows
+            sums = -(-heads // at_once) * (4 + max(alignment, 4))
+            return 4 * (part + beside + spec.row_size + noise) + sums
+
+        return max(map(of_matrix, heights))
+
+    def apply(self, slots: Sequence[Slot], step: Step, chunk: int) -> None:
+        update = _Update(self.options, step, chunk)
+        for slot in slots:
+            update.apply(slot)
+
+
+class _Update:
+    def __init__(self, options: Optimizer, step: Step, chunk: int) -> None:
+        self._options, self._step, self._chunk = options, step, chunk
+        self._store = StochasticRounding(step.seed, chunk).store
         self._freshness = step.update**options.decay_rate
 
     def apply(self, slot: Slot) -> None:
-        """The slot must be a whole parameter. Queries, keys and values each have statistics of their own."""
+        """Updates a whole parameter. Queries, keys and values each have statistics of their own."""
         places = [matrix.rows for matrix in slot.spec.matrices] or [range(1)]
         count = len(slot.weight) // places[-1].stop
         tensors = {"master": slot.master, "grad": slot.grad, **slot.state}

@@ -4,12 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from mpipe.config.settings import Optimizer
 from mpipe.model.spec import TensorSpec
-from mpipe.optim.footprint import state_shapes
+from mpipe.model.storage import ParameterStorage
 
 
 class Step(NamedTuple):
@@ -39,21 +37,21 @@ class Slot:
         spec: TensorSpec,
         weight: Tensor,
         grad: Tensor,
-        options: Optimizer,
-        master_dtype: torch.dtype,
-        home: torch.device,
+        state_shapes: Mapping[str, tuple[int, ...]],
+        storage: ParameterStorage,
     ) -> "Slot":
-        """`home` is where the master copy and the state are to live."""
-        shapes = state_shapes(options, spec, len(weight))
-        master = weight if weight.dtype == master_dtype else weight.to(home, master_dtype)
-        return Slot(spec, weight, grad, master, {name: torch.zeros(shapes[name], device=home) for name in shapes})
+        """Allocates the state, and a master copy if the storage has one."""
+        assert storage.state
+        master = storage.master.zeros(weight.shape, weight.device).copy_(weight) if storage.master else weight
+        state = {name: storage.state.zeros(shape, weight.device) for name, shape in state_shapes.items()}
+        return Slot(spec, weight, grad, master, state)
 
     @property
     def has_master(self) -> bool:
         return self.master.dtype != self.weight.dtype
 
     def split(self, elements: int) -> Iterator["Slot"]:
-        """Flat parts, for rules that treat every element alone."""
+        """Yields flat parts, for rules that treat every element alone."""
         tensors = (self.weight, self.grad, self.master, *self.state.values())
         for weight, grad, master, *state in zip(*(tensor.view(-1).split(elements) for tensor in tensors)):
             yield Slot(self.spec, weight, grad, master, dict(zip(self.state, state)))

@@ -33,11 +33,11 @@ class Correction:
         self._is_warm = False
 
     def better_plan(self, busy: Sequence[float], samples: int) -> tuple[Plan, Costs] | None:
-        """And the corrected costs, after an update in which the ranks were busy for so long. The next must run it."""
+        """Returns a plan that the next update must run, and corrected costs, from each rank's busy seconds."""
         was_warm, self._is_warm = self._is_warm, True
         measured = [busy[rank] for rank in self._ranks]
         own = self._plan.samples_by_rank(samples)
-        expected = [own[rank] * each for rank, each in zip(self._ranks, self._seconds_a_sample)]
+        expected = [own[rank] * each for rank, each in zip(self._ranks, self._seconds_per_sample)]
         if not was_warm or max(measured) < LEAST_TELLING_SECONDS or not all([*measured, *expected]):
             return None
         ratios = [took / usual for took, usual in zip(measured, expected)]
@@ -56,10 +56,10 @@ class Correction:
 
     def _adopt(self, plan: Plan) -> None:
         spans, own = predicted_spans(plan, self._costs), plan.samples_by_rank(self._costs.workload.samples)
-        self._plan, self._seconds_a_sample = plan, [busy_seconds(spans[rank]) / own[rank] for rank in self._ranks]
+        self._plan, self._seconds_per_sample = plan, [busy_seconds(spans[rank]) / own[rank] for rank in self._ranks]
 
     def _rebalanced(self, costs: Costs) -> Plan:
-        """By speed, but for a micro-batch each. Those go sample by sample to whichever would then finish first."""
+        """Shares by speed, but for a micro-batch each. Those go sample by sample to whichever would finish first."""
         replicas, total = self._plan.replicas, costs.workload.samples
         rates = [replica.samples / replica_seconds(replica, replica.samples, costs) for replica in replicas]
         shares = zip(replicas, apportion_to_all(total, rates))

@@ -1,7 +1,7 @@
 """Who updates which rows of which parameter.
 
 Different cards round differently, so copies of a parameter stay identical only if one rank updates it and
-hands it out. That one rule covers tied embeddings, the norms of a tensor-parallel stage, and replicas.
+hands it out. That one rule covers tied embeddings, the norms of a tensor-parallel stage, and ZeRO-1 between replicas.
 """
 
 from collections import defaultdict
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from mpipe.model.spec import Model, TensorSpec, kind_of, model_tensors, unit_names, unit_tensors
+from mpipe.model.model import Model
+from mpipe.model.spec import TensorSpec
 from mpipe.planner.plan import Plan
 
 
@@ -33,21 +34,20 @@ class _Holding(NamedTuple):
     contributes: bool
 
 
-def pieces(plan: Plan, architecture: Model) -> list[Piece]:
-    """They tile every parameter once, in the model's order."""
+def pieces(plan: Plan, model: Model) -> list[Piece]:
+    """Returns pieces that tile every parameter once, in the model's order."""
     holdings: dict[str, list[_Holding]] = defaultdict(list)
-    specs = {unit: unit_tensors(architecture, unit) for unit in unit_names(architecture)}
     for index, replica in enumerate(plan.replicas):
         for stage in replica.stages:
-            for unit in stage.units:
-                for spec in specs[unit]:
+            for unit in map(model.units.__getitem__, stage.units):
+                for spec in unit.tensors:
                     for shard in stage.shards:
                         contributes = bool(spec.rows_each) or spec.partial or shard == stage.shards[0]
-                        rows = spec.rows(shard.share.of(kind_of(unit)))
+                        rows = spec.rows(shard.share.along(unit.axis))
                         holdings[spec.name].append(_Holding(index, shard.rank, rows, contributes))
     marks = [0.0, *accumulate(replica.state_share for replica in plan.replicas)]
     marks = [mark / marks[-1] for mark in marks]
-    tensors = model_tensors(architecture).values()
+    tensors = model.tensors.values()
     return [piece for spec in tensors for piece in _tile(spec, holdings[spec.name], marks)]
 
 

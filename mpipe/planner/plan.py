@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from mpipe.model.spec import Share
+from mpipe.model.storage import Place
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class Shard:
     """The tokens whose logits exist at once, if it has the head. None: the device's least."""
 
 
-Place = Literal["resident", "optimizer", "streamed"]
+DeviceGroup = tuple[Shard, ...]
+"""The ranks that run a stage together, with their shares."""
 
 
 class Residency(NamedTuple):
@@ -41,7 +43,7 @@ class Stage:
     """A run of units on one or more ranks."""
 
     units: tuple[str, ...]
-    shards: tuple[Shard, ...]
+    shards: DeviceGroup
     recompute: frozenset[str] = frozenset()
     residencies: tuple[Residency, ...] = ()
     """One for each shard, or none if all is resident."""
@@ -73,14 +75,14 @@ class Replica:
 
     @property
     def depth(self) -> int:
-        """Stages on the same ranks count once."""
+        """The number of stages, in which those on the same ranks count once."""
         return len({stage.ranks for stage in self.stages})
 
     def micro_batches(self, samples: int) -> int:
         return math.ceil(samples / self.micro_batch_size)
 
     def with_loss_chunk(self, tokens: int) -> "Replica":
-        """Sets it for the ranks that have the head, in all of their stages."""
+        """Sets the loss chunk for the ranks that have the last unit, in all of their stages."""
 
         def changed(stage: Stage) -> Stage:
             return replace(stage, shards=tuple(replace(shard, loss_chunk=tokens) for shard in stage.shards))
@@ -89,11 +91,11 @@ class Replica:
         return replace(self, stages=tuple(changed(each) if each.ranks == last else each for each in self.stages))
 
     def can_defer(self, stage: Stage) -> bool:
-        """A streamed unit's gradient goes home as soon as its backward pass ends."""
+        """Returns False for a stage that streams, since a unit's gradient leaves as soon as its backward pass ends."""
         return self.group_size == 1 and not any(residency.streamed for residency in stage.residencies)
 
     def groups(self, samples: int) -> int:
-        """The schedule moves these as it would single micro-batches."""
+        """Returns the number of groups, which the schedule moves as it would single micro-batches."""
         return math.ceil(self.micro_batches(samples) / self.group_size)
 
 
@@ -109,7 +111,7 @@ class Plan:
 
     @property
     def ranks(self) -> list[int]:
-        """Those that have work."""
+        """The ranks that have work."""
         return sorted({shard.rank for _, _, shard in self.placements()})
 
     def residency(self, rank: int) -> Residency:
@@ -121,7 +123,7 @@ class Plan:
         return any(stage.residency(shard).streamed for _, stage, shard in self.placements())
 
     def split(self, samples: int) -> list[int]:
-        """How many of an update's samples each replica takes."""
+        """Returns how many of an update's samples each replica takes."""
         return apportion(samples, [replica.samples for replica in self.replicas])
 
     def samples_by_rank(self, samples: int) -> dict[int, int]:
@@ -130,7 +132,7 @@ class Plan:
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole numbers that add up to `total`, as near to the proportions of `weights` as can be."""
+    """Returns whole numbers that add up to `total`, as near to the proportions of `weights` as can be."""
     quotas = [total * weight / sum(weights) for weight in weights]
     counts = [math.floor(quota) for quota in quotas]
     by_remainder = sorted(range(len(counts)), key=lambda index: counts[index] - quotas[index])
@@ -140,7 +142,7 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
 
 
 def apportion_to_all(total: int, weights: Sequence[float]) -> list[int]:
-    """The same, but leaving none with nothing. `total` must allow that."""
+    """Does what `apportion` does, but leaves none with nothing. `total` must allow that."""
     counts = apportion(total, weights)
     while 0 in counts:
         counts[counts.index(max(counts))] -= 1

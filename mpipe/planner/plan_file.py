@@ -8,8 +8,8 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from mpipe.errors import UserError, did_you_mean, first_problem
-from mpipe.model.sequential.description import SequentialModel
-from mpipe.model.spec import Model, Share, can_recompute, can_stream, count_parameters, unit_names
+from mpipe.model.model import Model
+from mpipe.model.spec import Share
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import Forecast
 from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage
@@ -112,7 +112,7 @@ def to_document(plan: Plan, forecast: Forecast, costs: Costs) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "fits": forecast.fits,
         "estimated": costs.profile.estimated,
-        "parameters": count_parameters(workload.architecture),
+        "parameters": workload.model.count_parameters(),
         "tokens_per_second": forecast.tokens_per_second,
         "seconds_per_update": forecast.seconds_per_update,
         "host_bytes": forecast.host_bytes,
@@ -125,8 +125,8 @@ def to_yaml(document: dict[str, Any]) -> str:
     return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=110)
 
 
-def read_plan(path: Path, architecture: Model, devices: int) -> tuple[Plan, list[str | None]]:
-    """The plan, and the label of the device that each rank had when it was made."""
+def read_plan(path: Path, model: Model, devices: int) -> tuple[Plan, list[str | None]]:
+    """Returns the plan, and the label of the device that each rank had when it was made."""
     raw = read_yaml(path, "plan")
     if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
         raise UserError(f"The plan {path} is in a newer format than this mpipe reads. Upgrade mpipe.")
@@ -134,13 +134,13 @@ def read_plan(path: Path, architecture: Model, devices: int) -> tuple[Plan, list
         document = _Document.model_validate(raw)
         if len(document.ranks) != devices:
             raise ValueError(f"it has {len(document.ranks)} ranks, and the run has {devices} devices")
-        return _plan(document, architecture), [entry.device for entry in document.ranks]
+        return _plan(document, model), [entry.device for entry in document.ranks]
     except ValueError as error:
         reason = first_problem(error) if isinstance(error, ValidationError) else str(error)
         raise UserError(f"The plan {path} cannot run: {reason.rstrip('.')}{'.' * (reason[-1] != '?')}") from None
 
 
-def _plan(document: _Document, architecture: Model) -> Plan:
+def _plan(document: _Document, model: Model) -> Plan:
     working = {rank: entry for rank, entry in enumerate(document.ranks) if entry.units}
     count = min(1 + max((entry.replica for entry in working.values()), default=0), len(document.ranks))
     entries = document.replicas or [_ReplicaEntry()] * count
@@ -154,16 +154,17 @@ def _plan(document: _Document, architecture: Model) -> Plan:
     for index, options in enumerate(entries):
         members = {rank: entry for rank, entry in working.items() if entry.replica == index}
         try:
-            stages = _stages(members, architecture)
+            stages = _stages(members, model)
         except ValueError as error:
             raise ValueError(f"in replica {index}, {error}" if len(entries) > 1 else error) from None
         share = options.state_share / total_share
         replicas.append(
             Replica(stages, options.micro_batch_size, options.overlap, options.samples, share, options.group_size)
         )
+    has_deferrable = not model.learns or any(unit.can_defer for unit in model.units.values())
     for replica in replicas:
         for stage in replica.stages:
-            if stage.deferred and (isinstance(architecture, SequentialModel) or not replica.can_defer(stage)):
+            if stage.deferred and not (has_deferrable and replica.can_defer(stage)):
                 raise ValueError(
                     f"rank {stage.ranks[0]} cannot defer weight gradients with streamed units, a group_size above 1 "
                     "or your own layers. Set its deferred to 0"
@@ -171,8 +172,8 @@ def _plan(document: _Document, architecture: Model) -> Plan:
     return Plan(tuple(replicas))
 
 
-def _stages(members: dict[int, _RankEntry], architecture: Model) -> tuple[Stage, ...]:
-    holders: dict[str, list[int]] = {unit: [] for unit in unit_names(architecture)}
+def _stages(members: dict[int, _RankEntry], model: Model) -> tuple[Stage, ...]:
+    holders: dict[str, list[int]] = {unit: [] for unit in model.units}
     # A unit moved to another rank by hand stays recomputed, wherever it is still listed as such.
     recompute = {unit for entry in members.values() for unit in entry.recompute or ()}
     for rank, entry in members.items():
@@ -186,22 +187,24 @@ def _stages(members: dict[int, _RankEntry], architecture: Model) -> tuple[Stage,
         for unit in [*(entry.offload_optimizer or ()), *(entry.stream or ())]:
             if unit not in (entry.units or ()):
                 raise ValueError(f"rank {rank} offloads {unit}, which is not among its units")
-        if ends := [unit for unit in entry.stream or () if not can_stream(architecture, unit)]:
+        if ends := [unit for unit in entry.stream or () if not model.units[unit].can_stream]:
             raise ValueError(
                 f"{ends[0]} cannot be streamed, only attn and mlp units, and layers with no buffers or shared weights"
             )
     if missing := [unit for unit, ranks in holders.items() if not ranks]:
         raise ValueError(f"there is a gap: no rank has {', '.join(missing[:4])}{', ...' * (len(missing) > 4)}")
-    if ends := sorted(unit for unit in recompute if not can_recompute(architecture, unit)):
+    if ends := sorted(unit for unit in recompute if not model.units[unit].can_recompute):
         raise ValueError(f"{ends[0]} cannot be recomputed, only attn and mlp units, and layers that keep no state")
 
     stages: list[Stage] = []
     for ranks, run in groupby(holders, holders.__getitem__):
         units = tuple(run)
-        shards = _shards(units[0], {rank: members[rank] for rank in ranks}, architecture)
+        shards = _shards(units[0], {rank: members[rank] for rank in ranks}, model)
         places = tuple(_residency(members[rank], frozenset(units)) for rank in ranks)
         deferred = max(members[rank].deferred for rank in ranks)
-        stage = Stage(units, shards, frozenset(recompute & set(units)), places * any(map(any, places)), deferred)
+        stage = Stage(
+            units, shards, frozenset(recompute & set(units)), places if any(map(any, places)) else (), deferred
+        )
         for earlier in stages:
             if set(earlier.ranks) & set(ranks) and earlier.ranks != stage.ranks:
                 raise ValueError(f"{earlier.units[0]} and {units[0]} share some of their ranks but not all")
@@ -214,8 +217,8 @@ def _residency(entry: _RankEntry, units: frozenset[str]) -> Residency:
     return Residency(units.intersection(entry.offload_optimizer or ()) - streamed, streamed)
 
 
-def _shards(unit: str, holders: dict[int, _RankEntry], architecture: Model) -> tuple[Shard, ...]:
-    whole, ranks = Share.whole(architecture), " and ".join(map(str, holders))
+def _shards(unit: str, holders: dict[int, _RankEntry], model: Model) -> tuple[Shard, ...]:
+    whole, ranks = model.whole, " and ".join(map(str, holders))
     if len(holders) > 1 and not all(entry.share for entry in holders.values()):
         raise ValueError(f"there is an overlap: ranks {ranks} all have {unit}, without a share each")
     # The ranks of a stage all-reduce once for each chunk, so one size holds for them all.

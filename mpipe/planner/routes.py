@@ -18,7 +18,7 @@ class Routes(NamedTuple):
 
 
 def handovers(senders: Ranks, receivers: Ranks) -> list[tuple[int, int]]:
-    """Partners hold the same tensor, so each receiver needs one sender, and the senders take turns."""
+    """Pairs each receiver with one sender, in turn, since the ranks of a stage all hold the same tensor."""
     return [(senders[index % len(senders)], receiver) for index, receiver in enumerate(receivers)]
 
 
@@ -28,5 +28,5 @@ def routes(plan: Plan, pieces: Sequence[Piece]) -> Routes:
     for replica in plan.replicas:
         for one, other in pairwise(stage.ranks for stage in replica.stages):
             pairs.update(handovers(one, other), handovers(other, one))
-    partners = {stage.ranks for _, stage, _ in plan.placements() if len(stage.shards) > 1}
-    return Routes(pairs, partners | {ranks for ranks in shared if len(ranks) > 2})
+    stages = {stage.ranks for _, stage, _ in plan.placements() if len(stage.shards) > 1}
+    return Routes(pairs, stages | {ranks for ranks in shared if len(ranks) > 2})

@@ -16,7 +16,8 @@ from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import card_budget
 from mpipe.measure.layer_survey import Surveyed, merged, survey
 from mpipe.model.sequential.description import SequentialModel
-from mpipe.model.sequential.layers import Layers, Value, generators_restored, mapped
+from mpipe.model.sequential.layers import Layers, generators_restored
+from mpipe.model.unit import Value, mapped
 from mpipe.utils.sizes import format_bytes
 
 # Weights, gradients and both moments.
@@ -40,13 +41,13 @@ def layer_counts(
 ) -> list[int]:
     with generators_restored(), torch.enable_grad():
         layers = Layers(model, seed=0)
-        stack, count = layers.stack, len(layers.stack.layers)
+        described, count = layers.model, len(layers.model.layers)
         if count < len(specs):
             raise UserError(f"The model has {count} layers for {len(specs)} devices, and Pipe needs one on each.")
         for index, layer in enumerate(model):
             if any(layer is earlier for earlier in list(model)[:index]):
                 raise UserError(
-                    f"{stack.describe(f'layer.{index}')} appears twice, which Pipe refuses. Make one for each use."
+                    f"{described.describe(f'layer.{index}')} appears twice, which Pipe refuses. Make one for each use."
                 )
         pools = {(spec.kind, spec.index): spec for spec in specs}
         measured = {pool: _measure(layers, sample, spec) for pool, spec in pools.items()}
@@ -65,7 +66,7 @@ def layer_counts(
 
     @cache
     def best(rank: int, start: int, by_memory: bool) -> tuple[float, tuple[int, ...]]:
-        """The least that the slowest device can take, or how full the fullest can be."""
+        """Returns the least that the slowest device can take, or how full the fullest can be."""
         if rank == len(specs):
             return (0.0 if start == count else math.inf), ()
         options = [(math.inf, tuple[int, ...]())]
@@ -83,10 +84,11 @@ def layer_counts(
         return list(counts)
     fullness, counts = best(0, 0, True)
     if math.isinf(fullness):
-        shared = next((unit for unit in stack.units if stack.sharers(unit)), None)
+        shared = next((unit for unit in described.units if described.sharers(unit)), None)
         if shared and len(cuts) < len(specs):
             raise UserError(
-                f"{stack.describe(shared)} shares weights with a later layer. Pipe cannot cut there, but mpipe.fit can."
+                f"{described.describe(shared)} shares weights with a later layer. "
+                "Pipe cannot cut there, but mpipe.fit can."
             )
         if len(cuts) < len(specs):
             raise UserError("Too many layers work in place, and Pipe cannot cut before one. Set inplace=False.")
@@ -103,7 +105,7 @@ def layer_counts(
 
 
 def _measure(layers: Layers, sample: Value, spec: DeviceSpec) -> tuple[list[Surveyed], int]:
-    """With the memory that is free there. Caps are applied afterwards, so the caller's process gets no limit."""
+    """Also returns the memory that is free. Caps are applied afterwards, so the caller's process gets no limit."""
     whole = DeviceSpec(spec.label, spec.kind, spec.index)
     example = (mapped(lambda tensor: tensor.detach().cpu(), sample), ())
     with (
@@ -114,25 +116,26 @@ def _measure(layers: Layers, sample: Value, spec: DeviceSpec) -> tuple[list[Surv
         return survey(layers, None, [example] * 3, device, torch.float32), device.free_bytes()
 
 
-def _open_cuts(stack: SequentialModel) -> list[int]:
-    """The numbers of layers that may come before a cut. Pipe keeps a shared weight on one device.
+def _open_cuts(model: SequentialModel) -> list[int]:
+    """Returns the numbers of layers that may come before a cut. Pipe keeps a shared weight on one device.
 
     Nor can a stage begin by writing to its input, even through a view.
     """
     writes = [False]
-    for layer in reversed(stack.layers):
+    for layer in reversed(model.layers):
         writes.insert(0, layer.changes_input or (layer.passes_input and writes[0]))
     reach, cuts = 0, []
-    for index, unit in enumerate(stack.units):
-        reach = max([reach, index, *map(stack.units.index, stack.sharers(unit))])
-        cuts += [index + 1] * (reach == index and not writes[index + 1])
+    for index, unit in enumerate(model.units):
+        reach = max([reach, index, *map(list(model.units).index, model.sharers(unit))])
+        if reach == index and not writes[index + 1]:
+            cuts.append(index + 1)
     return cuts
 
 
 def _stage_bytes(
     layers: Sequence[Surveyed], chunks: int, parameter_bytes: float, is_card: bool, is_last: bool
 ) -> float:
-    """Pipe keeps each micro-batch's input and output, and the activations of one.
+    """Counts what Pipe keeps: each micro-batch's input and output, and the activations of one.
 
     At the end it joins the outputs, and a loss such as cross entropy makes two more of their size and a gradient.
     """

@@ -11,15 +11,14 @@ from mpipe.config.settings import Precision
 from mpipe.errors import SharedError, UserError
 from mpipe.hardware.traits import Traits
 from mpipe.jobs.job import Job
-from mpipe.jobs.text_job import TextJob
-from mpipe.model.sequential.description import SequentialModel
+from mpipe.model.spec import UnitSpec
 from mpipe.planner import plan_file
 from mpipe.planner.correction import Correction
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import Forecast, predict
-from mpipe.planner.cost.profile import Profile, Workload
+from mpipe.planner.cost.profile import Profile
+from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan
-from mpipe.planner.search.layouts import widest_group
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planner.search.search import check_bindings, obeys, search
 from mpipe.planning.no_fit import NoFitError, explain_no_fit
@@ -47,12 +46,12 @@ class Devices(Protocol):
     def precisions(self) -> Sequence[Precision]: ...
 
     def outline(self) -> Profile:
-        """What is known without measuring: budgets, links and host memory."""
+        """Returns what is known without measuring: budgets, links and host memory."""
 
-    def survey(self, workload: Workload, partners: int) -> Profile: ...
+    def survey(self, workload: Workload, group_size: int) -> Profile: ...
 
     def examine(self, workload: Workload, plan: Plan) -> Profile:
-        """Add the costs of exactly this plan's shares, and take what its links need out of the budgets."""
+        """Adds the costs of exactly this plan's shares, and takes what its links need out of the budgets."""
 
 
 @dataclass(frozen=True)
@@ -67,16 +66,12 @@ class Planned:
 
 
 def refuse_the_hopeless(job: Job, devices: Devices, once: Once) -> None:
-    """Needs no measurement and no data, so it comes before any long work."""
-    workload = job.workload
-    if isinstance(job, TextJob) and job.vocabulary_depends_on_data and not job.corpus:
-        workload = replace(workload, architecture=replace(workload.decoder, vocab_size=len(devices.labels)))
+    """Refuses what cannot fit. This needs no measurement and no data, so it comes before any long work."""
+    workload = job.least_workload(len(devices.labels))
     once(lambda: check_bindings(Bindings.of(job.recipe.settings), workload, len(devices.labels)))
     # Suggestions can be verified only for a vocabulary at least as large as the real one.
     room = sum(capacity(devices.outline(), workload, Bindings.of(job.recipe.settings)))
-    if sum(least_state(workload, devices.precisions)) > room and once(
-        lambda: not isinstance(job, TextJob) or job.vocabulary_is_bounded
-    ):
+    if sum(least_state(workload, devices.precisions)) > room and once(lambda: job.size_is_bounded):
         raise _no_fit(job, devices, once)
 
 
@@ -103,9 +98,9 @@ def choose_plan(job: Job, devices: Devices, once: Once) -> Planned:
         if planned.forecast.fits:
             return planned
 
-    partners = bindings.tensor_parallel or min(count // (bindings.stages or 1) // (bindings.replicas or 1), 8)
-    partners = 1 if job.workload.keeps_matrices_whole else partners
-    costs = Costs(devices.survey(job.workload, min(partners, widest_group(job.architecture))), job.workload)
+    group_size = bindings.tensor_parallel or min(count // (bindings.stages or 1) // (bindings.replicas or 1), 8)
+    group_size = 1 if job.workload.keeps_matrices_whole else group_size
+    costs = Costs(devices.survey(job.workload, min(group_size, job.architecture.widest_group)), job.workload)
     for _ in range(_MOST_SEARCHES):
         plan = once(partial(search, costs, bindings))
         if plan is None:
@@ -120,7 +115,7 @@ def choose_plan(job: Job, devices: Devices, once: Once) -> Planned:
 
 def _with_larger_loss_chunks(planned: Planned, job: Job, devices: Devices) -> Planned:
     """Spends memory that is left over on the head, which reads its weights and gradients once for each chunk."""
-    if "head" not in planned.costs.sorts:
+    if not (last := list(planned.costs.model.units.values())[-1]).chunks_loss:
         return planned
     for smaller, tokens in pairwise(devices.traits[0].loss_chunks):
         replicas = list(planned.plan.replicas)
@@ -130,25 +125,25 @@ def _with_larger_loss_chunks(planned: Planned, job: Job, devices: Devices) -> Pl
         if (plan := Plan(tuple(replicas))) == planned.plan:
             break
         larger = _examine(plan, job, devices)
-        if not larger.forecast.fits or _head_seconds(larger) > _WORTH_A_LARGER_CHUNK * _head_seconds(planned):
+        if not larger.forecast.fits or _seconds(larger, last) > _WORTH_A_LARGER_CHUNK * _seconds(planned, last):
             break
         planned = larger
     return planned
 
 
-def _head_seconds(planned: Planned) -> float:
+def _seconds(planned: Planned, last: UnitSpec) -> float:
     heads = ((replica.stages[-1].shards, replica.micro_batch_size) for replica in planned.plan.replicas)
-    return sum(sum(planned.costs.unit_seconds(shards, "head", size)) for shards, size in heads)
+    return sum(sum(planned.costs.unit_seconds(shards, last.cost_key, size)) for shards, size in heads)
 
 
 def correction_for(planned: Planned, job: Job) -> Correction | None:
-    """A plan that was given stays as it is, and so does that of a run with a checkpoint."""
+    """Returns None for a plan that was given and for a run with a checkpoint, which stay as they are."""
     is_free = len(planned.plan.replicas) > 1 and not job.recipe.settings.parallel.plan and not job.resume
     return Correction(planned.plan, planned.costs) if is_free else None
 
 
 def _within(plan: Plan, samples: int) -> Plan:
-    """A stored plan may be for a larger update than this run's."""
+    """Shrinks a stored plan's micro-batches, since it may be for a larger update than this run's."""
     replicas = (replace(each, micro_batch_size=min(each.micro_batch_size, samples)) for each in plan.replicas)
     return Plan(tuple(replace(each, group_size=min(each.group_size, each.micro_batches(samples))) for each in replicas))
 
@@ -165,7 +160,7 @@ def _examine(plan: Plan, job: Job, devices: Devices) -> Planned:
 
 
 def _previous_plan(job: Job, labels: Sequence[str]) -> Plan | None:
-    """The plan of the run being resumed, if it is for these devices."""
+    """Returns the plan of the run being resumed, if it is for these devices."""
     try:
         plan, previous_labels = plan_file.read_plan(job.recipe.save_dir / PLAN_FILE, job.architecture, len(labels))
     except UserError:
@@ -174,8 +169,8 @@ def _previous_plan(job: Job, labels: Sequence[str]) -> Plan | None:
 
 
 def _objection(plan: Plan, job: Job, bindings: Bindings, outline: Profile) -> str | None:
-    """Why a stored plan cannot run this job on these devices, memory aside."""
-    if isinstance(job.architecture, SequentialModel) and any(each.micro_batch_size > 1 for each in plan.replicas):
+    """Returns why a stored plan cannot run this job on these devices, memory aside."""
+    if not job.architecture.cuts_batches and any(each.micro_batch_size > 1 for each in plan.replicas):
         return "has a micro_batch_size above 1, and a batch of your own layers is always run by itself."
     if not obeys(plan, bindings, job.architecture):
         return "disagrees with stages, tensor_parallel, replicas, recompute or offload. Set those to auto."
@@ -184,7 +179,8 @@ def _objection(plan: Plan, job: Job, bindings: Bindings, outline: Profile) -> st
             return f"offloads on rank {rank}, but {device.label} has no memory apart from the host's. Give it a cap."
     is_split = any(len(stage.shards) > 1 for _, stage, _ in plan.placements())
     if job.workload.keeps_matrices_whole and (is_split or sum(each.state_share > 0 for each in plan.replicas) > 1):
-        return "splits matrices, and optimizer=adafactor needs them whole: no shares, and one state_share above 0."
+        name = job.workload.optimizer.name
+        return f"splits matrices, and optimizer={name} needs them whole: no shares, and one state_share above 0."
     return None
 
 
@@ -199,8 +195,5 @@ def _overflow(planned: Planned) -> str:
 
 def _no_fit(job: Job, devices: Devices, once: Once) -> NoFitError:
     outline = devices.outline()
-    if not isinstance(job, TextJob):  # A user's layers cannot be traced, but have been measured.
-        pairs = zip(outline.devices, devices.survey(job.workload, 1).devices)
-        outline = replace(outline, devices=[replace(device, costs=measured.costs) for device, measured in pairs])
     message, suggestions = once(lambda: explain_no_fit(job, outline, devices.traits))
     return NoFitError(message, suggestions, job)

@@ -7,32 +7,26 @@ from mpipe.errors import SharedError
 from mpipe.hardware import host
 from mpipe.hardware.specs import parse_devices
 from mpipe.hardware.traits import Traits
-from mpipe.jobs.job import Job
-from mpipe.jobs.text_job import TextJob
-from mpipe.model.spec import count_parameters, unit_names, unit_tensors
+from mpipe.jobs.job import Job, Words
 from mpipe.planner.cost.profile import Profile
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planning.what_if import WhatIf, capacity, least_state, narrow_down
 from mpipe.utils.sizes import GIB, MIB, format_bytes
 
 _MOST_SUGGESTIONS = 4
-_SHORTEST_SAMPLE = 16
-
-Words = list[str]
 
 
 class NoFitError(SharedError):
     def __init__(self, message: str, suggestions: list[Words], job: Job) -> None:
         super().__init__(message)
-        self.details = {"fits": False, "parameters": count_parameters(job.architecture), "suggestions": suggestions}
+        self.details = {"fits": False, "parameters": job.architecture.count_parameters(), "suggestions": suggestions}
 
 
 def explain_no_fit(job: Job, outline: Profile, traits: Sequence[Traits]) -> tuple[str, list[Words]]:
-    """A message, and lists of settings each of which has been planned and found to fit."""
+    """Returns a message, and lists of settings each of which has been planned and found to fit."""
     what_if = WhatIf(job, outline, traits)
     enough_ram = _enough_ram(job, outline, what_if)
-    message = f"The model does not fit. {_needs(job, outline, what_if, enough_ram)}"
-    message += "" if isinstance(job, TextJob) else " A lower batch_size with a higher update_freq needs less."
+    message = f"The model does not fit. {_needs(job, outline, what_if, enough_ram)}{job.no_fit_advice}"
     can_have = enough_ram and (outline.estimated or enough_ram <= host.available_memory())
     more_ram = [[_host_memory_word(enough_ram)]] if enough_ram and can_have else []
     suggestions: list[Words] = []
@@ -54,9 +48,9 @@ def _needs(job: Job, outline: Profile, what_if: WhatIf, enough_ram: int | None) 
         f"{format_bytes(size)} for {name}" for size, name in zip(state, ("weights", "gradients", "optimizer state"))
     ]
     shares = ", ".join(dict.fromkeys(f"{device.label}: {format_bytes(device.budget_bytes)}" for device in devices))
-    offload = f", and {format_bytes(on_host)} of host RAM is left to offload to" * (on_host > 0)
+    offload = f", and {format_bytes(on_host)} of host RAM is left to offload to" if on_host else ""
     text = (
-        f"Its {count_parameters(workload.architecture):,} parameters need {parts[0]}, {parts[1]} and {parts[2]}. "
+        f"Its {workload.model.count_parameters():,} parameters need {parts[0]}, {parts[1]} and {parts[2]}. "
         f"The devices have {format_bytes(on_devices)} ({shares}){offload}. "
     )
     if enough_ram:
@@ -93,10 +87,10 @@ def _enough_ram(job: Job, outline: Profile, what_if: WhatIf) -> int | None:
 
 
 def _largest_unit_state(job: Job) -> int:
-    """Devices share the RAM out by their speeds, which `WhatIf` does not know. So each cut may fall a unit away."""
+    """Returns the margin for a cut. Devices share the RAM out by their speeds, which `WhatIf` does not know."""
     model = job.architecture
-    sizes = (sum(math.prod(spec.shape) for spec in unit_tensors(model, unit)) for unit in unit_names(model))
-    return sum(job.workload.state_bytes("fp32")) * max(sizes) // count_parameters(model)
+    sizes = (sum(spec.elements for spec in unit.tensors) for unit in model.units.values())
+    return sum(job.workload.state_bytes("fp32")) * max(sizes) // model.count_parameters()
 
 
 def _rounded_up(size: int) -> int:
@@ -110,35 +104,10 @@ def _host_memory_word(size: int) -> str:
 
 
 def _remedies(job: Job, more_ram: list[Words]) -> Iterator[list[Words]]:
-    """Least harmful first. Within each, every candidate needs less memory than the one before."""
+    """Yields the least harmful first. Within each, every candidate needs less memory than the one before."""
     settings = job.recipe.settings
     bound = ("stages", "tensor_parallel", "replicas", "recompute", "offload")
     unbind = [f"{key}=auto" for key in bound if getattr(settings.parallel, key) != "auto"]
-    needed = {
-        "precision=auto": settings.common.precision == "fp32",
-        "memory_efficient=true": not settings.common.memory_efficient,
-        "fp32_gradients=false": settings.common.fp32_gradients,
-    }
-    narrow = [word for word, is_needed in needed.items() if is_needed]
-    yield [[word] for word in unbind] + [unbind] * (len(unbind) > 1)
-    adafactor = ["optimizer=adafactor"] * (settings.optimizer.name != "adafactor" and not job.resume)
-    if not isinstance(job, TextJob):  # Another precision or batch would have to be measured.
-        yield from ([adafactor, unbind + adafactor], more_ram)
-        return
-    architecture = job.architecture
-    yield [narrow, unbind + narrow]
-    if job.resume:  # It could not go on with another length, optimizer or shape.
-        yield more_ram
-        return
-    length = settings.task.tokens_per_sample
-    lengths = [[f"tokens_per_sample={length >> n}"] for n in range(1, 16) if length >> n >= _SHORTEST_SAMPLE]
-    lora = ["lora_rank=8"] * bool(job.pretrained and not architecture.lora)
-    yield lengths[:2]
-    for change in (adafactor, lora):
-        yield [change, narrow + change, unbind + narrow + change] if change else []
-    yield more_ram
-    for change in ([], adafactor, lora):
-        yield [unbind + narrow + change + words for words in lengths]
-    if not job.pretrained:
-        fewer = sorted({max(architecture.layers * n // 8, 1) for n in range(8)} - {architecture.layers}, reverse=True)
-        yield [[f"decoder_layers={layers}"] for layers in fewer]
+    yield [[word] for word in unbind] + ([unbind] if len(unbind) > 1 else [])
+    adafactor = [] if settings.optimizer.name == "adafactor" or job.resume else ["optimizer=adafactor"]
+    yield from job.remedies(unbind, adafactor, more_ram)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from mpipe.model.spec import unit_names
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import Forecast, Memory, predicted_spans
 from mpipe.planner.cost.simulate import Span
@@ -42,7 +41,7 @@ def render(
     summary = [text.partition("\n")[0], prediction]
     if curves and curves.latest:
         seconds, tokens = curves.latest["seconds"], curves.latest["tokens"]
-        rate = f"{tokens / seconds:,.0f} {costs.workload.counted}/s"
+        rate = f"{tokens / seconds:,.0f} {costs.model.counted}/s"
         summary.append(f"Measured in update {curves.latest['update']}: {rate}, {seconds:.3g} s.")
     parts = [
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>",
@@ -73,7 +72,7 @@ def render(
 
 
 def _units(plan: Plan, costs: Costs, names: Sequence[str]) -> str:
-    order = {unit: index for index, unit in enumerate(unit_names(costs.workload.architecture))}
+    order = {unit: index for index, unit in enumerate(list(costs.model.units))}
     step, shapes = (_RIGHT - _LEFT) / len(order), list[str]()
     for _, stage, shard in plan.placements():
         for unit in stage.units:

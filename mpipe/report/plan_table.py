@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from mpipe.model.spec import Model, Share, count_parameters, unit_names
+from mpipe.model.model import Model
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import Forecast, Memory
 from mpipe.planner.plan import Plan, Replica, Residency, Shard
@@ -38,8 +38,8 @@ def describe_plan(plan: Plan, forecast: Forecast, costs: Costs) -> str:
         units = [unit for _, stage, _ in own for unit in stage.units]
         recomputed = sum(len(stage.recompute) for _, stage, _ in own)
         number = str(plan.replicas.index(replica)) if len(plan.replicas) > 1 else ""
-        share = _share(shard) if shard.share != Share.whole(workload.architecture) else ""
-        spans = _spans(units, unit_names(workload.architecture))
+        share = _share(shard) if shard.share != workload.model.whole else ""
+        spans = _spans(units, list(workload.model.units))
         work.append(
             [
                 *name,
@@ -63,21 +63,21 @@ def describe_plan(plan: Plan, forecast: Forecast, costs: Costs) -> str:
     count, tokens = workload.samples, workload.samples * workload.tokens_per_sample
     update = (
         f"{count:,} batch{'es' * (count > 1)}, {tokens:,} samples"
-        if costs.stack
+        if not costs.model.cuts_batches
         else f"{count:,} sample{'s' * (count > 1)}, {tokens:,} tokens, "
         f"{'each replica running' if len(plan.replicas) > 1 else 'run as'} {' or '.join(cuts)}"
     )
-    if costs.stack and count < 2 * len(devices) > 2:
+    if not costs.model.cuts_batches and count < 2 * len(devices) > 2:
         update += ". Batches are not cut, so with a lower batch_size and a higher update_freq the devices wait less"
     return "\n".join(
         [
-            f"{_parameters(workload.architecture)}. An update is {update}.",
+            f"{_parameters(workload.model)}. An update is {update}.",
             "",
             *table(work),
             "",
             *table(memory),
             "",
-            f"{source}: {forecast.tokens_per_second:,.0f} {workload.counted}/s, "
+            f"{source}: {forecast.tokens_per_second:,.0f} {workload.model.counted}/s, "
             f"{forecast.seconds_per_update:.3g} s an update, "
             f"{format_bytes(forecast.host_bytes)} of host memory.",
         ]
@@ -93,7 +93,7 @@ def _cut(replica: Replica, samples: int) -> str:
 
 
 def _parameters(architecture: Model) -> str:
-    every, trained = count_parameters(architecture), count_parameters(architecture, trained_only=True)
+    every, trained = architecture.count_parameters(), architecture.count_parameters(trained_only=True)
     return f"{every:,} parameters" + f", of which {trained:,} learn" * (trained < every)
 
 

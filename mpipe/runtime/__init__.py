@@ -1,1 +1,1 @@
-"""Starts the workers and runs a plan on them."""
+"""Runs a plan on one rank: the engine, the executor of the schedule, and the state that they work on."""

@@ -1,28 +1,30 @@
-"""Runs this rank's part of a schedule. One loop serves CPU and CUDA, gloo and NCCL."""
+"""Runs this rank's part of a schedule. One loop serves every model, CPU and CUDA, and gloo and NCCL."""
 
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from mpipe.distributed.channels import Arrival, Channel
+from mpipe.distributed.gradient_reduction import GradientReduction
 from mpipe.distributed.transport import Transfer, Transport
-from mpipe.hardware.device import Device
-from mpipe.model.decoder.units import Unit
-from mpipe.model.sequential.description import SequentialModel
-from mpipe.model.spec import Model, runs_backward
+from mpipe.hardware.device import Device, TimeMark
+from mpipe.model.model import Model
+from mpipe.model.unit import Unit
+from mpipe.optim.slot import Step
 from mpipe.planner.cost.simulate import Span
 from mpipe.planner.plan import Replica
 from mpipe.planner.routes import handovers
-from mpipe.planner.schedule import PASSES, Action, Op, evaluation_actions, training_actions
-from mpipe.runtime.channels import Arrival, Channel, Described, HiddenStates
-from mpipe.runtime.layer_stage import LayerRunner
-from mpipe.runtime.stage import Member, Parcel, Pass, StageRunner
-from mpipe.runtime.state.prefetch import Prefetcher, Visit
+from mpipe.planner.schedule import PASSES, Action, Op, Schedule
+from mpipe.runtime.stage import MicroBatchState, StageRunner
+from mpipe.runtime.state.optimizer import RankOptimizer
+from mpipe.runtime.state.prefetch import Prefetcher
 
 _Key = tuple[int, int, int]
 """A message's source stage, destination stage and group."""
@@ -41,127 +43,140 @@ class Executor:
     def __init__(
         self,
         replica: Replica,
-        architecture: Model,
-        units: Mapping[int, Sequence[Any]],
-        prefetcher: Prefetcher,
+        model: Model,
+        units: Mapping[int, Sequence[Unit]],
+        state: tuple[Prefetcher, GradientReduction, RankOptimizer],
         transport: Transport,
+        channel: Channel,
         device: Device,
-        dtypes: Sequence[torch.dtype],
         should_stop: Callable[[], bool],
     ) -> None:
-        """`units` has this rank's by the index of their stage, and `dtypes` the type that each rank computes in."""
-        self._replica, self._transport, self._device, self._dtypes = replica, transport, device, dtypes
-        self._prefetcher, self._should_stop = prefetcher, should_stop
-        ends = (transport, device.torch_device, dtypes[transport.rank])
-        self._courier: Channel = (
-            Described(*ends) if isinstance(architecture, SequentialModel) else HiddenStates(*ends, architecture.dim)
-        )
-        runner = LayerRunner if isinstance(architecture, SequentialModel) else StageRunner
-        self._runners: dict[int, Any] = {
-            index: runner(own, replica.stages[index].recompute, device, self._around_unit)
+        """Takes this rank's units by the index of their stage."""
+        self._replica, self._model, self._schedule = replica, model, Schedule.of(replica, model)
+        self._prefetcher, self._reduction, self._optimizer = state
+        self._transport, self._channel, self._device, self._should_stop = transport, channel, device, should_stop
+        self._runners = {
+            index: StageRunner(own, replica.stages[index].recompute, device, self._around_unit)
             for index, own in units.items()
         }
-        self._learns = [runs_backward(architecture, stage.units[-1]) for stage in replica.stages]
-        self._deferred = [stage.deferred * learns for stage, learns in zip(replica.stages, self._learns)]
-        self._partners = replica.stages[next(iter(units))].ranks
-        self._results: dict[int, list[Parcel]] = {}
+        self._tensor_parallel_ranks = replica.stages[next(iter(units))].ranks
+        self._actions: deque[Action] = deque()
+        self._groups: list[Sequence[MicroBatchState]] = []
         self._sending: dict[_Key, list[Transfer]] = {}
         self._arriving: dict[_Key, list[Arrival]] = {}
         self._on_unit: Callable[[], None] = lambda: None
-        self._abandoned, self._doing = False, ""
+        self._on_result: Callable[[Tensor], object] = id
+        self._training, self._abandoned, self._doing, self._step = False, False, "", Step(0, 0.0, 1.0, 0)
+        self._origin, self._marks = device.mark_time(), list[tuple[Action, TimeMark, TimeMark]]()
+        self.squared_gradient_norm = 0.0
         self.failures: list[tuple[Exception, str]] | None = None
         """If set, an error in a pass goes here, with what the rank was doing, and the run stops as for a signal."""
-        self._origin: Any = None
-        self._marks: list[tuple[int, int, Op, Any, Any]] = []
 
     def run(
         self,
-        passes: Sequence[Pass],
+        states: Sequence[MicroBatchState],
         training: bool,
         on_progress: Callable[[float], None],
         on_result: Callable[[Tensor], object],
     ) -> bool:
-        """`on_result` gets what the last unit makes of each pass. False if it stopped early."""
-        stages, size = len(self._replica.stages), self._replica.group_size
-        groups = [passes[start : start + size] for start in range(0, len(passes), size)]
-        visits = sum(
-            len(runner.units) + training * len(runner.learning) * (2 if self._deferred[stage] else 1)
-            for stage, runner in self._runners.items()
-        )
-        done, self._origin, self._marks = count(1), self._device.mark_time(), []
-        self._on_unit, self._abandoned = lambda: on_progress(next(done) / visits / len(groups)), False
-        with self._computing(), self._prefetcher.serving(self._visits(len(groups), training), training):
-            for op, stage, index in self._actions(len(groups), training):
-                if op in (Op.SEND_OUTPUT, Op.SEND_GRADIENT):
-                    self._transfer((stage, stage + 1 if op is Op.SEND_OUTPUT else stage - 1, index), groups[index])
-                elif stage not in self._runners:
-                    continue
-                elif op in PASSES:
-                    self._compute(op, stage, index, groups[index], training)
-                    if op is Op.FORWARD and stage == stages - 1 and not self._abandoned:
-                        for parcel in self._results.pop(stage):
-                            on_result(parcel.take())
-                else:
-                    self._release((stage, stage + 1 if op is Op.RELEASE_OUTPUT else stage - 1, index))
-        self._results.clear()
+        """Runs the actions before the optimizer's step, and returns False if it stopped early.
+
+        `on_result` gets what the last unit makes of each micro-batch.
+        """
+        size, schedule = self._replica.group_size, self._schedule
+        self._groups = groups = [states[start : start + size] for start in range(0, len(states), size)]
+        self._actions = deque((schedule.training if training else schedule.evaluation)(len(groups)))
+        done, visits = count(1), sum(len(self._units_of(action)) for action in self._actions if action.op in PASSES)
+        self._on_unit, self._on_result = lambda: on_progress(next(done) / visits), on_result
+        self._training, self._abandoned, self._origin, self._marks = training, False, self._device.mark_time(), []
+        try:
+            with self._on_card("computing"), self._prefetcher.serving(training):
+                self._perform(until=Op.REDUCE_GRADIENTS)
+        finally:
+            self._groups = []
+        with self._on_card("summing the gradients"):
+            self._perform(until=Op.OPTIMIZER_STEP)
         return not self._abandoned
 
+    def finish(self, step: Step) -> None:
+        """Runs the rest of the actions, once all ranks have agreed to take the step."""
+        self._step = step
+        self._perform(until=Op.BROADCAST_WEIGHTS)
+        with self._on_card("handing out the weights"):
+            self._perform(until=None)
+
     def spans(self) -> list[Span]:
-        """Of the latest run. This waits for the device."""
+        """Returns the passes of the latest run. This waits for the device."""
         since = partial(self._device.seconds_between, self._origin)
-        return [Span(stage, group, op, since(start), since(stop)) for stage, group, op, start, stop in self._marks]
+        return [Span(stage, group, op, since(start), since(stop)) for (op, stage, group), start, stop in self._marks]
 
-    def _computing(self) -> AbstractContextManager[None]:
-        """A card's work queues up behind NCCL's, so any launch may turn out to be a wait for another rank."""
-        return self._transport.heartbeat.waiting("computing") if self._device.card else nullcontext()
+    def _perform(self, until: Op | None) -> None:
+        while self._actions and self._actions[0].op is not until:
+            op, stage, group = action = self._actions.popleft()
+            match op:
+                case Op.SEND_OUTPUT | Op.SEND_GRADIENT:
+                    self._transfer((stage, action.peer, group))
+                case Op.REDUCE_GRADIENTS:
+                    self._reduction.reduce_gradients()
+                case Op.GRADIENT_NORM:
+                    self.squared_gradient_norm = self._optimizer.squared_gradient_norm()
+                case Op.OPTIMIZER_STEP:
+                    self._optimizer.step(self._step)
+                case Op.BROADCAST_WEIGHTS:
+                    self._reduction.broadcast_weights()
+                case _ if stage not in self._runners:
+                    pass
+                case Op.FORWARD | Op.BACKWARD | Op.WEIGHTS:
+                    self._compute(action)
+                case Op.RELEASE_OUTPUT | Op.RELEASE_GRADIENT:
+                    self._release((stage, stage + 1 if op is Op.RELEASE_OUTPUT else stage - 1, group))
+                case Op.FETCH_FOR_FORWARD | Op.FETCH_FOR_BACKWARD if not self._abandoned:
+                    self._prefetcher.queue(self._units_of(action), op is Op.FETCH_FOR_BACKWARD)
 
-    def _actions(self, groups: int, training: bool) -> Iterator[Action]:
-        """Stages before the first that learns get no gradients."""
-        stages = len(self._replica.stages)
-        if not training:
-            yield from evaluation_actions(stages, groups)
-            return
-        for action in training_actions(stages, groups, self._replica.overlap, self._deferred):
-            is_gradient = action.op in (Op.SEND_GRADIENT, Op.RELEASE_GRADIENT)
-            if not (is_gradient or action.op is Op.BACKWARD) or self._learns[action.stage - is_gradient]:
-                yield action
+    def _units_of(self, action: Action) -> Sequence[Unit]:
+        if (runner := self._runners.get(action.stage)) is None:
+            return ()
+        return runner.units if action.op in (Op.FORWARD, Op.FETCH_FOR_FORWARD) else runner.backward_units
 
-    def _visits(self, groups: int, training: bool) -> Iterator[Visit]:
-        for op, stage, _ in self._actions(groups, training):
-            if stage in self._runners and op in (Op.FORWARD, Op.BACKWARD):
-                runner = self._runners[stage]
-                units = runner.units if op is Op.FORWARD else runner.learning[::-1]
-                yield from (Visit(unit.name, op is Op.BACKWARD) for unit in units)
+    def _on_card(self, action: str) -> AbstractContextManager[None]:
+        """Counts a card's work as waiting. It queues behind NCCL's, and a thread that waits for it spins."""
+        return self._transport.heartbeat.waiting(action) if self._device.card else nullcontext()
 
-    def _compute(self, op: Op, stage: int, index: int, group: Sequence[Pass], training: bool) -> None:
-        source = (stage - 1 if op is Op.FORWARD else stage + 1, stage, index)
+    def _compute(self, action: Action) -> None:
+        op, stage, index = action
+        group, runner, ranks = self._groups[index], self._runners[stage], self._tensor_parallel_ranks
         self._doing = f"the {op.name.lower()} pass"
-        parcels = self._results[stage] = [Parcel() for _ in group]
-        arriving = self._arriving.pop(source, [])
-        for parcel in parcels[: len(arriving)]:
-            parcel.put(arriving.pop(0)())
-            self._abandoned |= parcel.is_empty
+        arriving = (
+            [] if op is Op.WEIGHTS else self._arriving.pop((stage + (-1 if op is Op.FORWARD else 1), stage, index), [])
+        )
+        for state in group[: len(arriving)]:
+            state.message = arriving.pop(0)()
+            self._abandoned |= state.message is None
+            if op is Op.BACKWARD and isinstance(state.message, Tensor):
+                state.message = (state.message,)
         if not self._abandoned:
-            # Partners meet inside every unit, so they must all run a pass or all skip it.
+            # Tensor-parallel ranks meet inside every unit, so they must all run a pass or all skip it.
             stop = self._should_stop()
-            self._abandoned = self._transport.any(stop, self._partners) if len(self._partners) > 1 else stop
+            self._abandoned = self._transport.any(stop, ranks) if len(ranks) > 1 else stop
         if not self._abandoned:
-            members = list(map(Member, count(index * self._replica.group_size), group, parcels))
             start = self._device.mark_time()
             with self._abandoning_on_error(), suppress(_Abandon):
                 if op is Op.FORWARD:
-                    self._runners[stage].forward_group(members, training)
-                elif op is Op.WEIGHTS:
-                    self._runners[stage].catch_up()
-                elif self._deferred[stage]:
-                    self._runners[stage].backward_group(members, defers=True)
+                    runner.forward(group, self._training)
+                elif op is Op.BACKWARD:
+                    runner.backward(group, defers=self._schedule.deferred[stage] > 0)
                 else:
-                    self._runners[stage].backward_group(members)
-            self._marks.append((stage, index, op, start, self._device.mark_time()))
+                    runner.weight_gradients(group)
+            self._marks.append((action, start, self._device.mark_time()))
         if self._abandoned:
-            self._results.clear()
-            for runner in self._runners.values():
-                runner.forget()
+            for state in group:
+                state.forget()
+        elif op is Op.FORWARD and stage == len(self._replica.stages) - 1:
+            for state in group:
+                self._on_result(cast(Tensor, state.take()).detach())
+        elif op is Op.BACKWARD and stage == self._schedule.frozen_stages:
+            for state in group:
+                state.take()  # No earlier stage wants this gradient.
 
     @contextmanager
     def _abandoning_on_error(self) -> Iterator[None]:
@@ -169,7 +184,8 @@ class Executor:
             yield
         except Exception as error:
             # Tensor-parallel ranks would wait for this one inside the unit, and a card that has failed cannot be read.
-            if self.failures is None or len(self._partners) > 1 or isinstance(error, torch.AcceleratorError):
+            is_fatal = len(self._tensor_parallel_ranks) > 1 or isinstance(error, torch.AcceleratorError)
+            if self.failures is None or is_fatal:
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the pass's tensors.
             self.failures.append((error, str(self._transport.heartbeat)))
@@ -184,25 +200,29 @@ class Executor:
 
     def _after_unit(self) -> None:
         self._on_unit()
-        if len(self._partners) == 1 and self._should_stop():
+        if len(self._tensor_parallel_ranks) == 1 and self._should_stop():
             self._abandoned = True
             raise _Abandon
 
-    def _transfer(self, key: _Key, group: Sequence[Pass]) -> None:
-        source, destination, _ = key
-        senders, receivers = self._replica.stages[source].ranks, self._replica.stages[destination].ranks
-        rank, ways = self._transport.rank, handovers(senders, receivers)
+    def _transfer(self, key: _Key) -> None:
+        source, destination, index = key
+        if source not in self._runners and destination not in self._runners:
+            return
+        stages, group, rank = self._replica.stages, self._groups[index], self._transport.rank
+        ways = handovers(stages[source].ranks, stages[destination].ranks)
+        width = self._model.units[stages[max(source, destination)].units[0]].input.width
+        shapes = [(*state.micro_batch.shape, width) for state in group]
         if source in self._runners:
-            messages = [None] * len(group) if self._abandoned else [each.take() for each in self._results.pop(source)]
+            messages = [state.take() for state in group]
             self._sending[key] = [
                 transfer
                 for sender, peer in ways
-                for message, work in zip(messages, group)
-                for transfer in (self._courier.send(message, work, peer) if sender == rank else ())
+                for message, shape in zip(messages, shapes)
+                for transfer in (self._channel.send(message, shape, peer) if sender == rank else ())
             ]
-        elif destination in self._runners:
+        else:
             peer = next(sender for sender, receiver in ways if receiver == rank)
-            self._arriving[key] = [self._courier.receive(work, peer, self._dtypes[peer]) for work in group]
+            self._arriving[key] = [self._channel.receive(shape, peer) for shape in shapes]
 
     def _release(self, key: _Key) -> None:
         for transfer in self._sending.pop(key):

@@ -1,75 +1,51 @@
 """Runs micro-batches through one rank's share of a stage. The profiler measures units with this same code."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from mpipe.data.batching.collated import Batches
-from mpipe.data.batching.samples import Batch
+from mpipe.distributed.channels import Message
 from mpipe.hardware.device import Device
-from mpipe.model.decoder.decoding import Cache, decode
-from mpipe.model.decoder.units import Embedding, Head, Unit
-from mpipe.model.spec import runs_backward
+from mpipe.model.unit import MicroBatch, Unit, Value, mapped, tensors_of
 from mpipe.ops.gradients import Product, is_finite
-from mpipe.utils.seeds import derive_seed
+
+Gradients = tuple[Tensor | None, ...]
+"""One for each tensor of a value. None is no gradient, which an optimizer does not treat as it does zeros."""
+Edges = list[tuple[GradientEdge, torch.dtype] | None]
+"""Where each output's gradient enters the graph. An edge does not keep the output's memory alive."""
+NonFinite = set[tuple[str, bool]]
+"""Each unit whose result is not finite, and whether that was in the backward pass."""
 
 
-class Parcel:
-    """Holds the tensor that goes into a pass and then the one that comes out.
-
-    An argument would stay alive in the caller for the whole pass. Taken from here, it is freed in time.
-    """
-
-    def __init__(self, tensor: Any = None) -> None:
-        self._tensor = tensor
-
-    @property
-    def is_empty(self) -> bool:
-        return self._tensor is None
-
-    def put(self, tensor: Any) -> None:
-        self._tensor = tensor
-
-    def take(self) -> Any:
-        tensor, self._tensor = self._tensor, None
-        return tensor
+class _Saved(NamedTuple):
+    input: Value
+    outputs: Edges | None
+    """None if the unit is to be recomputed."""
 
 
-class Pass(NamedTuple):
-    """One micro-batch in one update."""
+@dataclass
+class MicroBatchState:
+    """All that a rank holds for one micro-batch."""
 
-    batch: Batch | Batches
-    seed: int
-    loss_scale: float = 1.0
-    decodes: bool = False
-    """The head gives the next token's logits in place of a loss."""
-    cache: Cache | None = None
-    non_finite: set[tuple[str, bool]] | None = None
-    """Collects each unit whose result is not finite, and whether in the backward pass. This waits for the device."""
+    micro_batch: MicroBatch
+    message: Message = None
+    """What goes into the next unit. As an argument, it would stay alive in the caller for the whole pass."""
+    non_finite: NonFinite | None = None
+    """If this is set, every result is checked, which waits for the device."""
+    saved: dict[str, _Saved] = field(default_factory=dict)
+    deferred: dict[str, list[Product]] = field(default_factory=dict)
 
-    @property
-    def tokens(self) -> Batch:
-        assert isinstance(self.batch, Batch)
-        return self.batch
+    def take(self) -> Message:
+        message, self.message = self.message, None
+        return message
 
-
-class _Record(NamedTuple):
-    input: Tensor
-    output: GradientEdge | None
-    """None if the unit is to be recomputed. An edge does not keep the output's memory alive."""
-
-
-class Member(NamedTuple):
-    """One micro-batch of a group, on its way through a stage."""
-
-    key: int
-    work: Pass
-    parcel: Parcel
+    def forget(self) -> None:
+        self.message, self.saved, self.deferred = None, {}, {}
 
 
 class StageRunner:
@@ -80,84 +56,74 @@ class StageRunner:
         units: Sequence[Unit],
         recompute: frozenset[str],
         device: Device,
-        around_unit: Callable[[Unit], AbstractContextManager[Any]] = nullcontext,
+        around_unit: Callable[[Unit], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self.units, self._recompute, self._device, self._around_unit = units, recompute, device, around_unit
-        self.learning = [unit for unit in units if runs_backward(unit.architecture, unit.name)]
-        """The units that have a backward pass."""
-        self._records: dict[int, list[_Record]] = {}
-        self._deferred: deque[list[Product]] = deque()
-        """For each unit of each backward pass, in their order."""
+        self.backward_units = [unit for unit in reversed(units) if unit.spec.runs_backward]
+        self._trained = {unit.name for unit in units if any(tensor.trained for tensor in unit.spec.tensors)}
 
-    def forward(self, key: int, work: Pass, parcel: Parcel, training: bool) -> None:
-        self.forward_group([Member(key, work, parcel)], training)
-
-    def backward(self, key: int, work: Pass, parcel: Parcel, defers: bool = False) -> None:
-        self.backward_group([Member(key, work, parcel)], defers)
-
-    def forward_group(self, group: Sequence[Member], training: bool) -> None:
-        """From hidden states (nothing, at the embedding) to hidden states (the summed loss, at the head)."""
-        for position, unit in enumerate(self.units):
-            unit.training = training
-            learns = training and position >= len(self.units) - len(self.learning)
+    def forward(self, group: Sequence[MicroBatchState], training: bool) -> None:
+        """Turns each message into the stage's output. With no message, the stage reads the micro-batch's inputs."""
+        for unit in self.units:
             with self._around_unit(unit):
-                for key, work, parcel in group:
-                    if isinstance(unit, Embedding):
-                        parcel.put(self._device.upload(work.tokens.inputs()))
-                    self._forward_unit(unit, work, parcel, self._records.setdefault(key, []) if learns else None)
+                for state in group:
+                    if state.message is None:
+                        state.message = mapped(self._device.upload, state.micro_batch.inputs())
+                    self._forward_unit(unit, state, training)
 
-    def backward_group(self, group: Sequence[Member], defers: bool = False) -> None:
-        """From the output's gradient (nothing, at the head) to the input's (nothing, at the embedding)."""
-        records = [self._records.pop(key, []) for key, _, _ in group]
-        for unit in reversed(self.learning):
-            products: list[Product] = []
-            if defers:
-                self._deferred.append(products)
+    def backward(self, group: Sequence[MicroBatchState], defers: bool = False) -> None:
+        """Turns each output's gradient into the input's. With no message, the output is the loss."""
+        for unit in self.backward_units:
             with self._around_unit(unit):
-                for (_, work, parcel), own in zip(group, records):
+                for state in group:
+                    if state.message is None:
+                        scale = state.micro_batch.loss_scale
+                        state.message = (torch.full((), scale, device=self._device.torch_device),)
                     # The search for the unit where a gradient goes wrong needs it at once.
-                    with unit.ops.deferred.collecting(products if defers and work.non_finite is None else None):
-                        self._backward_unit(unit, work, parcel, own.pop())
+                    waits = defers and unit.spec.can_defer and state.non_finite is None
+                    with unit.deferred.collecting(state.deferred.setdefault(unit.name, []) if waits else None):
+                        self._backward_unit(unit, state)
 
-    def catch_up(self) -> None:
-        """The weight gradients of the oldest backward pass that deferred them."""
-        for unit in reversed(self.learning):
+    def weight_gradients(self, group: Sequence[MicroBatchState]) -> None:
+        """Computes those that the backward pass has deferred."""
+        for unit in self.backward_units:
             with self._around_unit(unit):
-                products = self._deferred.popleft()
-                while products:
-                    products.pop(0)()
+                for state in group:
+                    products = state.deferred.pop(unit.name, [])
+                    while products:
+                        products.pop(0)()
 
-    def forget(self) -> None:
-        self._records.clear()
-        self._deferred.clear()
+    def _forward_unit(self, unit: Unit, state: MicroBatchState, training: bool) -> None:
+        value, learns = cast(Value, state.take()), training and unit.spec.runs_backward
+        keeps_graph = learns and unit.name not in self._recompute
+        with torch.set_grad_enabled(keeps_graph):
+            output = unit.run(value, state.micro_batch, self._device, training)
+        if learns and (unit.name in self._trained or any(each.requires_grad for each in tensors_of(value))):
+            state.saved[unit.name] = _Saved(value, _edges(output) if keeps_graph else None)
+        if state.non_finite is not None:
+            # A tensor that needs no gradient and travels beside others may be a mask, with infinities of its own.
+            tensors = tensors_of(output)
+            if not all(is_finite(each.detach()) for each in tensors if each.requires_grad or len(tensors) == 1):
+                state.non_finite.add((unit.name, False))
+        state.message = mapped(_cut_off, output)
 
-    def _forward_unit(self, unit: Unit, work: Pass, parcel: Parcel, records: list[_Record] | None) -> None:
-        x = parcel.take()
-        x.requires_grad_(records is not None and x.is_floating_point())
-        with torch.set_grad_enabled(records is not None and unit.name not in self._recompute):
-            output = self._apply(unit, x, work)
-        if records is not None:
-            records.append(_Record(x, get_gradient_edge(output) if output.requires_grad else None))
-        if work.non_finite is not None and not is_finite(output.detach()):
-            work.non_finite.add((unit.name, False))
-        parcel.put(output.detach())
+    def _backward_unit(self, unit: Unit, state: MicroBatchState) -> None:
+        gradients, saved = cast(Gradients, state.take()), state.saved.pop(unit.name, None)
+        if saved and any(each is not None for each in gradients):
+            with torch.enable_grad():
+                edges = saved.outputs or _edges(unit.run(saved.input, state.micro_batch, self._device, True))
+            pairs = [(edge[0], each.to(edge[1])) for edge, each in zip(edges, gradients) if edge and each is not None]
+            torch.autograd.backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
+        state.message = results = tuple(each.grad for each in tensors_of(saved.input)) if saved else ()
+        if state.non_finite is not None:
+            own = (parameter.grad for parameter in unit.parameters())
+            if not all(is_finite(each) for each in (*results, *own) if each is not None):
+                state.non_finite.add((unit.name, True))
 
-    def _backward_unit(self, unit: Unit, work: Pass, parcel: Parcel, record: _Record) -> None:
-        edge = record.output or get_gradient_edge(self._apply(unit, record.input, work))
-        gradient = torch.ones((), device=self._device.torch_device) if isinstance(unit, Head) else parcel.take()
-        torch.autograd.backward([edge], [gradient])
-        if work.non_finite is not None:
-            gradients = [record.input.grad, *(parameter.grad for parameter in unit.parameters())]
-            if not all(is_finite(each) for each in gradients if each is not None):
-                work.non_finite.add((unit.name, True))
-        parcel.put(record.input.grad)
 
-    def _apply(self, unit: Unit, x: Tensor, work: Pass) -> Tensor:
-        if work.decodes:
-            return decode(unit, x, work.cache)
-        if isinstance(unit, Head):
-            return unit(x, self._device.upload(work.tokens.targets()), work.loss_scale)
-        # Seeded afresh, so that recomputing and resuming draw the same masks. Partners differ by their
-        # shares, since each drops attention to heads of its own.
-        self._device.generator.manual_seed(derive_seed(work.seed, unit.name, unit.part.start))
-        return unit(x)
+def _edges(output: Value) -> Edges:
+    return [(get_gradient_edge(each), each.dtype) if each.requires_grad else None for each in tensors_of(output)]
+
+
+def _cut_off(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)

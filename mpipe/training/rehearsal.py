@@ -19,7 +19,7 @@ _SHARES_OF_PEAK = (0.9, 0.8, 0.7, 0.5)
 
 
 def fit_engine(worker: Worker, job: Job, say: Say) -> tuple[Planned, Engine]:
-    """The engine's weights are all zero."""
+    """Returns a plan that has been rehearsed, and its engine, whose weights are all zero."""
     world, devices = worker.world, worker.devices
     say("Measuring the devices.")
     for share in (*_SHARES_OF_PEAK, None):
@@ -48,7 +48,7 @@ def fit_engine(worker: Worker, job: Job, say: Say) -> tuple[Planned, Engine]:
 
 
 def _rehearse(worker: Worker, job: Job, planned: Planned) -> Engine | None:
-    """None if this rank ran out of memory."""
+    """Returns None if this rank ran out of memory."""
     device, precisions = worker.device, worker.devices.precisions
     try:
         engine = Engine(

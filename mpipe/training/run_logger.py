@@ -22,7 +22,7 @@ from mpipe.workers.worker import Worker
 class RunLogger:
     def __init__(self, worker: Worker, planned: Planned, folder: Path, resumed_at: int, log_interval: int) -> None:
         self._world, self._planned, self._folder = worker.world, planned, folder
-        self._is_text, self._pace = not planned.costs.stack, PaceWatch(worker.devices.labels)
+        self._is_text, self._pace = planned.costs.model.counted == "tokens", PaceWatch(worker.devices.labels)
         self._metrics = Metrics(folder, resumed_at) if worker.world.rank == 0 else None
         self._display, self._said, self._has_mentioned_shares = Display(), set[str](), False
         self._first_shares = planned.plan.samples_by_rank(planned.costs.workload.samples)

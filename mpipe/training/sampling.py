@@ -9,12 +9,12 @@ from mpipe.config.settings import Generation
 from mpipe.data.tokenize.encoders import Encoder
 from mpipe.distributed.world import World
 from mpipe.hardware.meter import on_host
-from mpipe.model.decoder.decoding import Cache
+from mpipe.model.kv_cache import KeyValueCache
 from mpipe.runtime.engine import Engine
 
 
 def draw(logits: Tensor, options: Generation, generator: torch.Generator) -> int:
-    """Temperature, then top-k, then top-p among what is left."""
+    """Applies temperature, then top-k, then top-p among what is left."""
     if not options.temperature:
         return int(logits.argmax())
     ordered, tokens = logits.double().sort(descending=True, stable=True)
@@ -26,13 +26,13 @@ def draw(logits: Tensor, options: Generation, generator: torch.Generator) -> int
 def continuation(
     engine: Engine, world: World, prompt: Sequence[int], options: Generation, seed: int, context: int, cached: bool
 ) -> Iterator[int]:
-    """New tokens, the same on every rank. It ends early if a rank is asked to stop.
+    """Yields new tokens, the same on every rank. It ends early if a rank is asked to stop.
 
     The model sees the last `context` tokens. Once earlier ones drop out, every position changes, so each
     further token takes a pass over the whole window, as it does without a cache.
     """
     generator, ids = torch.Generator().manual_seed(seed), list(prompt)
-    cache = Cache(context) if cached else None
+    cache = KeyValueCache(context) if cached else None
     for _ in range(options.max_new_tokens):
         if len(ids) > context:
             cache = None
@@ -50,7 +50,7 @@ def continuation(
 def pieces_of_text(
     encoder: Encoder, prompt: Sequence[int], tokens: Iterator[int], stop_ids: Sequence[int]
 ) -> Iterator[str]:
-    """What the tokens add to the prompt's text, as they come. Half a character waits for the rest of it."""
+    """Yields what the tokens add to the prompt's text, as they come. Half a character waits for the rest of it."""
     ids = list(prompt)
     text = shown = encoder.decode(ids)
     for token in tokens:

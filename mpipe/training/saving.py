@@ -62,7 +62,7 @@ class Saver:
         return False
 
     def prune(self, next_loss: float | None = None) -> None:
-        """Not before the newest checkpoint's weights have given a finite loss, which is this, or the run is over."""
+        """Removes surplus checkpoints, once the newest one's weights have given this finite loss or the run is over."""
         if not (self._has_surplus and self._newest):
             return
         self._has_surplus, last_loss = False, self._newest.train_loss
@@ -80,8 +80,7 @@ class Saver:
         self._logger.begin("saving")
         self._logger.flush()
         manifest = Manifest(
-            architecture=job.architecture,
-            steps=self._engine.layer_state.steps if self._engine.layer_state else {},
+            steps=self._engine.update_state.steps,
             recipe=to_document(job.resolved_settings),
             data=job.data_identity,
             tokenizer=tokenizer.filename if tokenizer else None,

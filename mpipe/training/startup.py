@@ -2,13 +2,14 @@
 
 from functools import partial
 
+import torch
+
 from mpipe.checkpoint.retention import most_on_disk
 from mpipe.config.recipe import Recipe, to_yaml
 from mpipe.errors import SharedError
 from mpipe.hardware.host import release_freed_memory
 from mpipe.jobs.job import Job
 from mpipe.jobs.text_job import TextJob
-from mpipe.model.sequential.layers import Layers
 from mpipe.planner import plan_file
 from mpipe.planning.choice import PLAN_FILE, Planned, refuse_the_hopeless
 from mpipe.runtime.engine import Engine
@@ -81,7 +82,7 @@ def _longest_bf16_sum(planned: Planned) -> int:
     counts = (
         replica.micro_batches(samples[replica])
         for replica, _, shard in planned.plan.placements()
-        if workload.gradient_precision(devices[shard.rank].precision) == "bf16"
+        if workload.formats(devices[shard.rank].precision).gradient.dtype == torch.bfloat16
     )
     return max(counts, default=0)
 
@@ -99,17 +100,13 @@ def _say_where_weights_come_from(worker: Worker, job: Job) -> None:
 def load_weights(worker: Worker, job: Job, engine: Engine) -> None:
     world = worker.world
     world.heartbeat.begin("loading the weights")
-    opening = partial(job.weights, partial(worker.say, stream="stderr"))
-    source = (world.once_per_machine if isinstance(job, TextJob) else world.on_every_rank)(opening)
+    source = job.open_weights(world, partial(worker.say, stream="stderr"))
 
     def fill() -> None:
         engine.parameters.fill(source)
         if job.resume:
             job.resume.load_optimizer_state(engine.parameters.stored())
-        if job.resume and engine.layer_state:
-            engine.layer_state.steps = dict(job.resume.manifest.steps)
-        if isinstance(source, Layers):
-            source.forget()
+            engine.update_state.steps = dict(job.resume.manifest.steps)
 
     world.each(fill)
     engine.broadcast_weights()

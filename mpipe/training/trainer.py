@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -11,13 +11,13 @@ from statistics import fmean
 from typing import NoReturn
 
 from mpipe.config.recipe import Recipe
-from mpipe.data.batching.collated import Batches
+from mpipe.data.batching.batch import Batch
 from mpipe.data.batching.order import Position
-from mpipe.data.batching.samples import Batch
 from mpipe.errors import SharedError
 from mpipe.hardware.host import peak_resident_bytes
 from mpipe.jobs.job import Job
 from mpipe.jobs.text_job import TextJob
+from mpipe.model.unit import Objective
 from mpipe.optim.loss_scale import LossScale
 from mpipe.optim.schedules import learning_rate
 from mpipe.planner.cost.simulate import Span, busy_seconds
@@ -162,18 +162,18 @@ class Trainer:
         return max(min(left), 0) if left else None
 
     def _rate_has_run_out(self) -> bool:
-        """Asked between epochs only, of the rate with which the last one ended."""
+        """Returns True only between epochs, for the rate with which the last one ended."""
         epoch, least = self._position.epoch - 1, self._settings.optimization.stop_min_lr
         return epoch > 0 and not self._position.offset and learning_rate(self._settings, self._update, epoch) <= least
 
     def _train_one_update(self) -> bool:
-        """False if it was skipped or cut short."""
+        """Returns False if it was skipped or cut short."""
         settings, device, number = self._settings, self._worker.device, self._update + 1
         start, epoch, left = time.perf_counter(), self._position.epoch, self._updates_left()
         self._logger.begin(f"update {number}{'' if left is None else f'/{self._update + left}'}", left)
         device.take_peak_bytes()
         batch, following = attempt_on_all_ranks(self._worker.world, self._read_batch)
-        if not batch.token_count:
+        if not batch.target_count:
             self._skip_empty(following)
             return False
         seed, scale = (derive_seed(settings.common.seed, "update", number), self._scale.value if self._scale else None)
@@ -189,7 +189,7 @@ class Trainer:
         self._saver.prune(gradients.loss)
         self._recent_losses.append(gradients.loss)
         if settings.optimization.sentence_avg:
-            each = batch.token_count / len(batch.indices)
+            each = batch.target_count / len(batch.indices)
             gradients = replace(gradients, norm=gradients.norm * each, factor=gradients.factor * each)
         lr, limit = learning_rate(settings, self._update, epoch), settings.optimization.clip_norm
         clip = min(1.0, limit / (gradients.norm + 1e-6)) if limit else 1.0
@@ -209,7 +209,7 @@ class Trainer:
             gradients.loss,
             lr,
             gradients.norm,
-            batch.token_count,
+            batch.target_count,
             time.perf_counter() - start,
             [int(peak) if peak >= 0 else None for peak in peaks],
             list(map(int, host_peaks)),
@@ -224,12 +224,12 @@ class Trainer:
             self._logger.write_report(self._spans)
         return True
 
-    def _read_batch(self) -> tuple[Batch | Batches, Position]:
+    def _read_batch(self) -> tuple[Batch, Position]:
         batch, following = self._feed.take(self._position)
         return batch.in_memory(), following
 
     def _skip_empty(self, following: Position) -> None:
-        """There is no mean over no tokens, and a step without a gradient would still decay the weights."""
+        """Skips a batch that has no mean. A step without a gradient would still decay the weights."""
         self._logger.note_once("Warning: skipping each batch in which no token counts, since all are padding.")
         epoch = self._position.epoch
         self._empty_batches[epoch] += 1
@@ -239,7 +239,7 @@ class Trainer:
         self._agree_on_stopping()
 
     def _agree_on_stopping(self, *figures: float) -> list[list[float]]:
-        """A signal may reach one rank alone, and clocks differ. The figures travel along, and come back by rank."""
+        """Shares signals, failures and clocks between the ranks. The figures travel along, and come back by rank."""
         is_time = 0 < 60 * self._settings.checkpoint.save_interval_minutes <= time.monotonic() - self._saved_when
         signals, times, failed, *gathered = self._worker.world.gather_numbers(
             [self._worker.stop.signal_number, is_time, bool(self._failures), *figures]
@@ -249,7 +249,7 @@ class Trainer:
         self._stopped_by, self._is_time_to_save = int(max(signals)), any(times)
         return gathered
 
-    def _skip(self, gradients: Gradients, batch: Batch | Batches, seed: int) -> None:
+    def _skip(self, gradients: Gradients, batch: Batch, seed: int) -> None:
         common, scale = self._settings.common, self._scale
         if scale is None:
             self._give_up(gradients, batch, seed, "", "Lower lr, or set clip_norm or warmup_updates.")
@@ -264,7 +264,7 @@ class Trainer:
         self._scale = lower if lower.value >= floor else LossScale(floor)
         self._logger.note(f"fp16 overflow: skipping this batch, and lowering the loss scale to {self._scale.value:g}.")
 
-    def _give_up(self, gradients: Gradients, batch: Batch | Batches, seed: int, detail: str, remedy: str) -> NoReturn:
+    def _give_up(self, gradients: Gradients, batch: Batch, seed: int, detail: str, remedy: str) -> NoReturn:
         self._logger.begin("looking for the cause")
         labels, where = self._worker.devices.labels, ""
         if first := self._engine.first_not_finite(batch, seed, self._scale.value if self._scale else 1.0):
@@ -276,7 +276,7 @@ class Trainer:
             remedy = self._advice_before_learning()
         raise SharedError(
             f"Update {self._update + 1} has loss {gradients.loss:.4g}"
-            f"{f' and gradients that are not finite on rank {ranks}' * bool(ranks)}{detail}.{where} "
+            f"{f' and gradients that are not finite on rank {ranks}' if ranks else ''}{detail}.{where} "
             f"The checkpoints are untouched. {remedy}"
         )
 
@@ -289,22 +289,20 @@ class Trainer:
         if batch is None or self._stopped_by or self._validated_at == self._update:
             return
         self._logger.begin("validation")
-        parts: Sequence[Batch | Batches] = batch.readable_parts()
-        means: list[tuple[float, int]] = []
+        parts, total = batch.readable_parts(), Objective()
         for number, unread in enumerate(parts):
-            read: Callable[[], Batch | Batches] = unread.in_memory
-            part = attempt_on_all_ranks(self._worker.world, read)
-            if not part.token_count:
+            part = attempt_on_all_ranks(self._worker.world, unread.in_memory)
+            if not part.target_count:
                 continue
-            mean = self._engine.evaluate(part, partial(self._show_progress, number, len(parts)))
-            if mean is None:
+            objective = self._engine.evaluate(part, partial(self._show_progress, number, len(parts)))
+            if objective is None:
                 self._agree_on_stopping()
                 return
-            means.append((mean, part.token_count))
-        if not (total := sum(count for _, count in means)):
+            total += objective
+        if not total.count:
             self._logger.note_once("Warning: no token of the validation data counts, so there is no validation loss.")
             return
-        loss = sum(mean * (count / total) for mean, count in means)
+        loss = total.mean
         if not math.isfinite(loss):
             remedy = "Lower lr, or set clip_norm or warmup_updates." if self._update else self._advice_before_learning()
             raise SharedError(
@@ -317,7 +315,7 @@ class Trainer:
         self._logger.progress((part + fraction) / parts)
 
     def _sample(self) -> None:
-        """Without a key-value cache, for which the plan has left no room."""
+        """Generates text without a key/value cache, for which the plan has left no room."""
         options, job = self._settings.generation, self._job
         assert isinstance(job, TextJob)
         self._logger.begin("sampling")

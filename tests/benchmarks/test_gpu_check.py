@@ -8,7 +8,7 @@ import pytest
 from benchmarks import gpu_check, one_card
 from benchmarks.card_peers import SHAPES
 from benchmarks.gpu_check import Check, run_checks
-from mpipe.model.decoder.architecture import named_architecture
+from mpipe.model.decoder.named import named_architecture
 from tests.support.workers import ROOT
 
 

@@ -19,7 +19,6 @@ from mpipe.config.settings import Checkpoint
 from mpipe.errors import UserError
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
 from mpipe.jobs.text_job import TextJob, check_recipe
-from mpipe.model.spec import model_tensors
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan_file import read_plan
 from tests.support import families
@@ -124,7 +123,7 @@ def test_the_files_of_a_hub_model(tmp_path, name):
     def read():
         architecture = pretrained_architecture(folder)
         weights = pretrained_weights(folder, architecture)
-        for spec in model_tensors(architecture).values():
+        for spec in architecture.tensors.values():
             assert weights.read(spec, range(spec.shape[0])).shape == spec.shape
 
     assert refusals(damaged(Path(folder, name), 200, json.dumps), read) > 80

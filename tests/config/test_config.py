@@ -4,7 +4,6 @@ from mpipe.config.keys import FIELDS, short_name, split_words
 from mpipe.config.recipe import load_recipe, shipped_recipes, to_yaml
 from mpipe.errors import UserError
 from mpipe.jobs.text_job import TextJob, check_recipe
-from mpipe.model.spec import count_parameters
 
 
 def recipe(*words):
@@ -145,7 +144,7 @@ def test_a_shipped_recipe_needs_no_network_and_survives_being_written_out(name, 
 
 def test_the_large_recipes_are_the_published_models():
     counts = {"gpt2": 124_439_808, "gpt2_xl": 1_557_611_200, "gpt2_big": 1_636_406_400, "megatron_11b": 11_032_246_272}
-    assert {name: count_parameters(architecture(f"recipe={name}")) for name in counts} == counts
+    assert {name: architecture(f"recipe={name}").count_parameters() for name in counts} == counts
 
 
 def test_a_shape_on_the_command_line_resizes_a_recipe():

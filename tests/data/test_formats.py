@@ -95,7 +95,7 @@ def test_eval_needs_only_its_own_subset(tmp_path):
     with pytest.raises(UserError, match="no subset train"):
         job_for(tmp_path)
     job = job_for(tmp_path, "--train-subset", "test", "--valid-subset", "test,other")
-    assert job.corpus.train.length == job.training.validation.token_count == 3
+    assert job.corpus.train.length == job.training.validation.target_count == 3
 
 
 def cut_short(path):

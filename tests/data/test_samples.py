@@ -12,7 +12,7 @@ import pytest
 from mpipe.data.batching import blocks
 from mpipe.data.batching.order import Position, Shuffle
 from mpipe.data.batching.permutation import permuted
-from mpipe.data.batching.samples import Batch, Samples
+from mpipe.data.batching.samples import Samples, TokenBatch
 from mpipe.data.store import arrays, indexed, streams
 from mpipe.errors import UserError
 from tests.support.data import (
@@ -67,7 +67,7 @@ def test_context_is_the_earlier_sources_and_is_not_scored(case, window, limit):
         assert inputs == context + source
         assert targets == ([-100] * len(context) + target + [-100] * 99)[: len(targets)]
         seen += source
-    assert batch.token_count == len(seen)
+    assert batch.target_count == len(seen)
     assert (job.workload.samples, job.workload.tokens_per_sample) == batch.shape
 
 
@@ -84,7 +84,7 @@ def test_context_in_plain_token_files(tmp_path):
         tmp_path / "some.bin", "tokens_per_sample=5", "context_window=3", evaluating=True
     ).evaluation_batch()
     assert inputs_of(batch) == [[0, 1], [0, 1, 2, 3], [1, 2, 3, 4, 5], [3, 4, 5, 6]]
-    assert (targets_of(batch), batch.token_count) == ([[1, 2], [3, 4], [5, 6], [7]], 7)
+    assert (targets_of(batch), batch.target_count) == ([[1, 2], [3, 4], [5, 6], [7]], 7)
     with pytest.raises(UserError, match="leaves nothing to score"):
         job_for(tmp_path / "some.bin", "tokens_per_sample=5", "context_window=5", evaluating=True)
 
@@ -93,15 +93,15 @@ def test_padding_is_no_target_and_an_item_always_starts_after_eos(tmp_path):
     write_items(tmp_path / "valid", [[5, 1, 6], [7, 8, 9, 10]])
     batch = job_for(tmp_path, "tokens_per_sample=3", evaluating=True).evaluation_batch()
     assert inputs_of(batch) == [[2, 5, 1], [2, 7, 8], [9]]
-    assert (targets_of(batch), batch.token_count) == ([[5, 6], [7, 8, 9], [10]], 6)
+    assert (targets_of(batch), batch.target_count) == ([[5, 6], [7, 8, 9], [10]], 6)
 
 
 def test_bos_is_a_target_in_training_and_not_in_eval(tmp_path):
     words = [write_items(tmp_path / "train", [[5, 6, 2]]), "--add-bos-token", "tokens_per_sample=3", "gen_subset=train"]
     training, scored = job_for(*words), job_for(*words, evaluating=True).evaluation_batch()
     (batch,) = epoch_of(training)
-    assert (inputs_of(batch), targets_of(batch), batch.token_count) == ([[0, 2, 5, 6]], [[0, 5, 6, 2]], 4)
-    assert (inputs_of(scored), targets_of(scored), scored.token_count) == ([[0, 2, 5, 6]], [[5, 6, 2]], 3)
+    assert (inputs_of(batch), targets_of(batch), batch.target_count) == ([[0, 2, 5, 6]], [[0, 5, 6, 2]], 4)
+    assert (inputs_of(scored), targets_of(scored), scored.target_count) == ([[0, 2, 5, 6]], [[5, 6, 2]], 3)
     assert training.workload.tokens_per_sample == 4
     with pytest.raises(UserError, match="max_target_positions"):
         job_for(*words, "--decoder-learned-pos")
@@ -194,16 +194,16 @@ def test_micro_batches_waste_little_and_stay_within_the_planned_memory(tmp_path)
         max(rows * min(-(-length // 128) * 128, job.workload.tokens_per_sample) for rows, length in shapes)
         <= 2 * job.workload.tokens_per_sample
     )
-    assert sum(rows * length for rows, length in shapes) < 1.05 * update.token_count
+    assert sum(rows * length for rows, length in shapes) < 1.05 * update.target_count
     assert len(shapes) < len(update.indices) / 4
-    a_replicas_third = Batch(update.samples, update.indices[: len(update.indices) // 3])
-    assert a_replicas_third.token_count == pytest.approx(update.token_count / 3, rel=0.05)
+    a_replicas_third = TokenBatch(update.samples, update.indices[: len(update.indices) // 3])
+    assert a_replicas_third.target_count == pytest.approx(update.target_count / 3, rel=0.05)
 
 
 def test_sample_i_is_tokens_it_to_it_plus_t():
     samples = Samples(np.arange(11), 4)
-    batch = Batch(samples, [2, 0])
-    assert (len(samples), batch.token_count, len(Samples(np.arange(9), 4))) == (3, 6, 2)
+    batch = TokenBatch(samples, [2, 0])
+    assert (len(samples), batch.target_count, len(Samples(np.arange(9), 4))) == (3, 6, 2)
     assert batch.inputs().tolist() == [[8, 9, 0, 0], [0, 1, 2, 3]]
     assert batch.targets().tolist() == [[9, 10, -100, -100], [1, 2, 3, 4]]
     assert [micro.shape for micro in batch.cut(1)] == [(1, 4), (1, 2)]

@@ -15,10 +15,10 @@ from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.decoder.units import build_unit
 from mpipe.planner.search.layouts import shares
 from mpipe.runtime.state.parameters import Parameters
 from tests.support.commands import launched
+from tests.support.units import formats
 from tests.support.workers import ROOT
 
 MODEL = Architecture(1, 32, 64, 4, vocab_size=16, dropout=0, attention_dropout=0)
@@ -42,8 +42,8 @@ def attend(x):
 def compare(name, mix, rank, partners, device):
     from fairscale.nn.model_parallel import ColumnParallelLinear, RowParallelLinear
 
-    unit = build_unit(name, MODEL, shares(MODEL, [1, 1])[rank], Kernels(), partners)
-    Parameters([unit], device, torch.float32, torch.float32)
+    unit = MODEL.build_unit(name, shares(MODEL, [1, 1])[rank], Kernels(), partners)
+    Parameters([unit], device, formats(torch.float32))
     column = ColumnParallelLinear(32, 2 * len(unit.in_weight), gather_output=False)
     row = RowParallelLinear(2 * len(unit.out_weight), 32, input_is_parallel=True)
     norm = torch.nn.LayerNorm(32)
@@ -54,7 +54,7 @@ def compare(name, mix, rank, partners, device):
         value = getattr(getattr(theirs[module], tensor), part)
         return value.T if spec.role == "out_weight" else value
 
-    for index, spec in enumerate(unit.specs):
+    for index, spec in enumerate(unit.spec.tensors):
         torch.manual_seed(index + 100 * rank * bool(spec.rows_each))
         twin(spec, "data").copy_(getattr(unit, spec.role).data.normal_(std=0.3))
     torch.manual_seed(9)
@@ -64,7 +64,7 @@ def compare(name, mix, rank, partners, device):
     torch.autograd.backward([ours], [upstream])
     torch.autograd.backward([expected], [upstream])
     torch.testing.assert_close((ours, our_x.grad), (expected, their_x.grad))
-    for spec in unit.specs:
+    for spec in unit.spec.tensors:
         torch.testing.assert_close(getattr(unit, spec.role).grad, twin(spec, "grad"))
     print(name, "matches")
 

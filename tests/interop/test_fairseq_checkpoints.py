@@ -10,10 +10,10 @@ import torch
 
 from mpipe.errors import UserError
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_tokenizer
-from mpipe.model.spec import Share, count_parameters
+from mpipe.model.spec import Share
 from tests.support import fairseq_files, families
 from tests.support.fairseq_files import ARGS_STYLE, CFG_STYLE, EXPECTED, FOLDER, read, write, write_parts
-from tests.support.threads import on_partners
+from tests.support.threads import on_threads
 
 BOTH = pytest.mark.parametrize("name", [CFG_STYLE, ARGS_STYLE])
 UNEQUAL = [Share(range(1), range(45), range(7)), Share(range(1, 2), range(45, 64), range(7, 80))]
@@ -24,17 +24,17 @@ def assert_fairseqs_logits(path, name):
     ids = torch.tensor(EXPECTED[name]["input"])
     model = families.opened(path)
 
-    def on_share(share, partners):
-        return families.logits(families.build(*model, share, partners), ids)
+    def on_share(share, group):
+        return families.logits(families.build(*model, share, group), ids)
 
-    for logits in (families.logits(families.build(*model), ids), torch.cat(on_partners(UNEQUAL, on_share), 2)):
+    for logits in (families.logits(families.build(*model), ids), torch.cat(on_threads(UNEQUAL, on_share), 2)):
         for row, expected in zip(logits, EXPECTED[name]["logits"], strict=True):
             torch.testing.assert_close(row[: len(expected)], torch.tensor(expected), atol=1e-5, rtol=0)
 
 
 @BOTH
 def test_logits_match_fairseq(name):
-    assert count_parameters(pretrained_architecture(str(FOLDER / name))) == EXPECTED[name]["num_parameters"]
+    assert pretrained_architecture(str(FOLDER / name)).count_parameters() == EXPECTED[name]["num_parameters"]
     assert_fairseqs_logits(FOLDER / name, name)
 
 

@@ -12,14 +12,14 @@ from safetensors.torch import load_file, save_file
 from mpipe.errors import UserError
 from mpipe.hardware.kernels import Kernels
 from mpipe.jobs.pretrained import pretrained_weights
-from mpipe.model.decoder.adapters import Merged, WithFreshAdapters
-from mpipe.model.decoder.architecture import Lora
-from mpipe.model.decoder.decoding import Cache, decode
-from mpipe.model.spec import Share, model_tensors
+from mpipe.model.decoder.lora import Merged, WithFreshAdapters
+from mpipe.model.decoder.options import Lora
+from mpipe.model.kv_cache import KeyValueCache
+from mpipe.model.spec import Share
 from tests.support import families
 from tests.support.families import CONFIGS, FFN, VOCAB, opened, random_ids
 from tests.support.oracle import worst_error
-from tests.support.threads import on_partners
+from tests.support.threads import on_threads
 
 TOLERANCE = 1e-4
 IDS = random_ids(2, 18)
@@ -62,7 +62,7 @@ class TrainedAdapters:
     """Neither factor is zero."""
 
     def __init__(self, base, architecture):
-        generator, specs = torch.Generator().manual_seed(2), model_tensors(architecture).values()
+        generator, specs = torch.Generator().manual_seed(2), architecture.tensors.values()
         self.base = base
         self.adapters = {s.name: 0.2 * torch.randn(s.shape, generator=generator) for s in specs if "lora" in s.role}
 
@@ -102,7 +102,7 @@ def test_adapters_match_autograd_on_merged_weights(folders, name):
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=1e-6)
     assert worst_error(gradients, {name: values.grad for name, values in adapters.items()}) < TOLERANCE
-    merged = families.build(architecture.plain, Merged(source, architecture))
+    merged = families.build(architecture.plain, Merged(source, architecture.lora, architecture.tensors))
     assert families.loss_and_gradients(merged, IDS)[0] == pytest.approx(loss, rel=1e-6)
 
 
@@ -123,12 +123,12 @@ def test_only_the_last_blocks_or_their_adapters_learn(folders, name):
 
 def greedy(units, gather=lambda logits: [logits], steps=12):
     """The prompt goes in as chunks on both sides of the window's size."""
-    cache, ids, scores = Cache(IDS.shape[1] + steps), IDS, []
+    cache, ids, scores = KeyValueCache(IDS.shape[1] + steps), IDS, []
 
     def step(x):
         tokens = x.shape[1]
         for unit in units:
-            x = decode(unit, x, cache)
+            x = unit.decode(x, cache)
         cache.advance(tokens)
         return torch.cat(gather(x), 1)
 
@@ -155,10 +155,10 @@ def test_greedy_tokens_match_transformers(folders, name):
 def test_decoding_with_adapters_on_unequal_shares(folders, name):
     architecture, source = with_adapters(folders[name])
 
-    def on_share(share, partners):
-        return greedy(families.build(architecture, source, share, partners), partners.gather)
+    def on_share(share, group):
+        return greedy(families.build(architecture, source, share, group), group.gather)
 
-    for share, (ids, scores, cache) in zip(UNEQUAL, on_partners(UNEQUAL, on_share)):
+    for share, (ids, scores, cache) in zip(UNEQUAL, on_threads(UNEQUAL, on_share)):
         expected = merged_reference(folders[name], source.adapters)(ids).logits[:, 17:-1]
         torch.testing.assert_close(scores, expected, atol=TOLERANCE, rtol=0)
         assert cache._stored["attn.1"].nbytes == ids.numel() * 2 * len(share.kv_heads) * architecture.head_dim * 4
@@ -171,14 +171,14 @@ def test_decoding_in_16_bits_keeps_a_16_bit_cache(folders):
     torch.testing.assert_close(scores, expected, atol=0.05, rtol=0)
     assert {stored.dtype for stored in cache._stored.values()} == {torch.float16}
     with pytest.raises(ValueError, match="do not fit"):
-        decode(units[1], torch.zeros(2, 1, 48, dtype=torch.float16), cache)
+        units[1].decode(torch.zeros(2, 1, 48, dtype=torch.float16), cache)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen2_yarn"])
 def test_any_rows_can_be_read_and_merged(folders, name):
     architecture, source = with_adapters(folders[name])
-    merged = Merged(source, architecture)
-    for spec in model_tensors(architecture.plain).values():
+    merged = Merged(source, architecture.lora, architecture.tensors)
+    for spec in architecture.plain.tensors.values():
         assert merged.read(spec, range(7, 22)).allclose(merged.read(spec, range(spec.shape[0]))[7:22], atol=1e-6)
 
 

@@ -10,10 +10,10 @@ import torch
 
 import mpipe
 from mpipe.model.sequential.description import Layer, ParameterSpec, SequentialModel
-from mpipe.model.spec import Share
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import predict
-from mpipe.planner.cost.profile import DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost, Workload
+from mpipe.planner.cost.profile import DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost
+from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan, Replica, Shard, Stage
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planner.search.search import obeys, search
@@ -158,16 +158,18 @@ def random_costs(seed, room):
     return Costs(profile, Workload(SequentialModel(tuple(layers)), 4, rng.choice([1, 4, 9])))
 
 
+@pytest.mark.usefixtures("straight_pipelines")
 def test_with_room_the_search_over_layers_equals_brute_force():
     for seed in range(25):
         costs = random_costs(seed, (1e8, 2e8))
-        units, whole, ranks = tuple(costs.sorts), Share.whole(costs.stack), range(len(costs.profile.devices))
+        units, whole, ranks = tuple(costs.model.units), costs.model.whole, range(len(costs.profile.devices))
         seconds = []
         for order in (order for depth in ranks for order in permutations(ranks, depth + 1)):
             for cuts in combinations(range(1, len(units)), len(order) - 1):
                 runs = (units[start:stop] for start, stop in pairwise((0, *cuts, len(units))))
                 stages = tuple(Stage(run, (Shard(each, whole),)) for each, run in zip(order, runs))
-                seconds.append(predict(Plan((Replica(stages),)), costs).seconds_per_update)
+                plans = (Plan((Replica(stages, overlap=each),)) for each in (False, True))
+                seconds += [predict(plan, costs).seconds_per_update for plan in plans]
         found = search(costs, Bindings(replicas=1))
         assert predict(found, costs).seconds_per_update == pytest.approx(min(seconds), rel=1e-6), seed
 
@@ -178,7 +180,7 @@ def test_whatever_the_search_over_layers_finds_fits_and_obeys():
         costs = random_costs(seed, (3e5, 1.5e6))
         bindings = replace(Bindings(), **[{}, {"recompute": "all"}, {"offload": "none"}, {"offload": "all"}][seed % 4])
         if plan := search(costs, bindings):
-            assert predict(plan, costs).fits and obeys(plan, bindings, costs.stack), seed
+            assert predict(plan, costs).fits and obeys(plan, bindings, costs.model), seed
             for _, stage, shard in plan.placements() if seed % 4 == 0 else ():
                 features |= {stage.residency(shard).of(unit) for unit in stage.units} | {bool(stage.recompute)}
     assert features == {"resident", "optimizer", "streamed", True, False}

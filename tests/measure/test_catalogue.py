@@ -17,9 +17,10 @@ from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import card_traits
 from mpipe.measure.bench import UnitBench
 from mpipe.measure.trace import Tracer
-from mpipe.model.decoder.architecture import Architecture, named_architecture
-from mpipe.model.spec import Share
-from mpipe.planner.cost.profile import Probe, Workload
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.named import named_architecture
+from mpipe.planner.cost.profile import Probe
+from mpipe.planner.cost.workload import Workload
 from mpipe.utils.sizes import parse_bytes
 from mpipe.workers.signals import StopRequest
 from tests.support.workers import ROOT
@@ -47,7 +48,7 @@ def plan(capsys):
 def test_traced_sizes_equal_measured_ones(probe, precision):
     device = CpuDevice(DeviceSpec("cpu", "cpu", cap=2**30))
     with device.enforcing():
-        measured = UnitBench(device, WORKLOAD, precision, probe.sort, probe.width).run(probe.micro_batch_size)
+        measured = UnitBench(device, WORKLOAD, precision, probe.key, probe.width).run(probe.micro_batch_size)
     assert Tracer(WORKLOAD, precision, device.traits).trace(probe).sizes == pytest.approx(measured.sizes, rel=0.01)
 
 
@@ -59,18 +60,18 @@ def test_traced_work_is_the_textbook_count():
     assert sum(call.attention_flops for call in attention.forward) == 2 * 192 * 96 * 64
 
 
-@pytest.mark.parametrize("sort", ["attn", "mlp", "head"])
+@pytest.mark.parametrize("key", ["attn", "mlp", "head"])
 @pytest.mark.parametrize("name", ["gpt2", "smollm2_135m"])
-def test_traced_sizes_of_fused_kernels_equal_measured_ones(triton_device, name, sort):
+def test_traced_sizes_of_fused_kernels_equal_measured_ones(triton_device, name, key):
     if triton_device.type == "cuda":
         pytest.skip("a card rounds its sizes")
-    shape = {"layers": 1, "dim": 32, "ffn_dim": 64, "heads": 2, "vocab_size": 61, "attention_dropout": 0.0}
+    shape = {"layers": 1, "dim": 32, "ffn_dim": 64, "kv_heads": 2, "vocab_size": 61, "attention_dropout": 0.0}
     workload = Workload(replace(named_architecture(name), **shape), 24, 1)
     device = CpuDevice(DeviceSpec("cpu", "cpu", cap=2**30))
     device.traits = replace(card_traits((8, 6), True), fused=frozenset(TRITON_KERNELS))
-    probe = Probe(sort, 1, len(Share.whole(workload.decoder).of(sort)))
+    probe = Probe(key, 1, len(workload.model.whole.along(workload.model.examples[key].axis)))
     with device.enforcing():
-        measured = UnitBench(device, workload, "bf16", sort, probe.width).run(1)
+        measured = UnitBench(device, workload, "bf16", key, probe.width).run(1)
     assert Tracer(workload, "bf16", device.traits).trace(probe).sizes == measured.sizes
 
 

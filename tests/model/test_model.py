@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +11,6 @@ import torch.nn.functional as F
 
 from mpipe.config.keys import split_words
 from mpipe.config.recipe import load_recipe
-from mpipe.data.batching.samples import Batch, Samples
 from mpipe.errors import UserError
 from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.kernels import Kernels
@@ -23,32 +20,24 @@ from mpipe.jobs.shape import model_settings, resolve_architecture
 from mpipe.measure.bench import UnitBench
 from mpipe.measure.trace import WorkCounter
 from mpipe.model.decoder import positions
-from mpipe.model.decoder.adapters import Merged
-from mpipe.model.decoder.architecture import Architecture, Lora, Rotary, llama, named_architecture
-from mpipe.model.decoder.decoding import Cache, decode
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.lora import Merged, adapters_of
+from mpipe.model.decoder.named import llama, named_architecture
+from mpipe.model.decoder.options import Lora, Rotary
 from mpipe.model.decoder.positions import sinusoids
-from mpipe.model.decoder.units import build_unit
 from mpipe.model.decoder.weights import InitialWeights
 from mpipe.model.decoder.whole import LanguageModel
+from mpipe.model.kv_cache import KeyValueCache
 from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import (
-    Share,
-    adapters_of,
-    costliest_of_kind,
-    count_parameters,
-    model_tensors,
-    runs_backward,
-    unit_names,
-    unit_tensors,
-)
 from mpipe.ops import products
 from mpipe.ops.interface import Ops
 from mpipe.ops.loss import ChunkedLoss
-from mpipe.planner.cost.profile import Workload
-from mpipe.runtime.stage import Parcel, Pass, StageRunner
+from mpipe.planner.cost.workload import Workload
+from mpipe.runtime.stage import StageRunner
 from mpipe.runtime.state.parameters import Parameters
 from tests.support import families
 from tests.support.oracle import worst_error
+from tests.support.units import formats, micro_batch_state
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMALL = Architecture(2, 16, 48, 2, vocab_size=50)
@@ -59,9 +48,9 @@ def cpu():
 
 
 def whole_model(architecture, source, device=None, dtype=torch.float32, kernels=None):
-    share, kernels = Share.whole(architecture), kernels or Kernels()
-    units = [build_unit(name, architecture, share, kernels, ParallelGroup()) for name in unit_names(architecture)]
-    parameters = Parameters(units, device or cpu(), dtype, torch.float32)
+    share, kernels = architecture.whole, kernels or Kernels()
+    units = [architecture.build_unit(name, share, kernels, ParallelGroup()) for name in architecture.units]
+    parameters = Parameters(units, device or cpu(), formats(dtype))
     if source:
         parameters.fill(source)
     return units
@@ -87,7 +76,7 @@ def whole_model(architecture, source, device=None, dtype=torch.float32, kernels=
 def test_parameter_counts_are_the_published_ones(name, vocabulary, count):
     architecture = named_architecture(name)
     architecture = replace(architecture, max_positions=architecture.max_positions or 1024)
-    assert (architecture.vocab_size, count_parameters(architecture)) == (vocabulary, count)
+    assert (architecture.vocab_size, architecture.count_parameters()) == (vocabulary, count)
 
 
 def test_position_tables_match_fairseq():
@@ -119,15 +108,16 @@ def test_the_head_never_holds_all_logits():
 
 def gradients(architecture, recompute=frozenset(), **options):
     units = whole_model(architecture, InitialWeights(architecture, 1), **options)
-    runner, parcel = StageRunner(units, recompute, cpu()), Parcel()
-    work = Pass(Batch(Samples(np.arange(30) * 7 % 50, 12), range(3)), seed=5)
-    runner.forward(0, work, parcel, training=True)
-    runner.backward(0, work, parcel)
+    runner = StageRunner(units, recompute, cpu())
+    state = micro_batch_state(np.arange(30) * 7 % 50, 12, 3, seed=5)
+    runner.forward([state], training=True)
+    state.take()
+    runner.backward([state])
     return {f"{unit.name}.{name}": parameter.grad for unit in units for name, parameter in unit.named_parameters()}
 
 
 def test_recomputing_draws_the_same_dropout_masks():
-    plain, recomputed = gradients(SMALL), gradients(SMALL, frozenset(unit_names(SMALL)[1:-1]))
+    plain, recomputed = gradients(SMALL), gradients(SMALL, frozenset(list(SMALL.units)[1:-1]))
     assert all(plain[name].equal(recomputed[name]) for name in plain)
     assert worst_error(gradients(replace(SMALL, dropout=0, attention_dropout=0)), plain) > 0.1
 
@@ -165,16 +155,16 @@ def test_no_tensor_is_made_on_the_wrong_device(name, widen):
     named = named_architecture(name)
     architecture = replace(named, layers=2, windows=tuple(window and 4 for window in named.windows))
     units = whole_model(architecture, None, device, torch.bfloat16, Kernels(widen))
-    runner, parcel = StageRunner(units, frozenset({"mlp.0"}), device), Parcel()
-    work = Pass(Batch(Samples(np.arange(30), 12), range(3)), seed=5)
-    runner.forward(0, work, parcel, training=True)  # `meta` has no values, so a sync would raise too.
-    assert parcel.take().is_meta
-    runner.backward(0, work, parcel)
-    cache = Cache(4)
+    runner = StageRunner(units, frozenset({"mlp.0"}), device)
+    state = micro_batch_state(np.arange(30), 12, 3, seed=5)
+    runner.forward([state], training=True)  # `meta` has no values, so a sync would raise too.
+    assert state.take().is_meta
+    runner.backward([state])
+    cache = KeyValueCache(4)
     for tokens in (3, 1):
         x = torch.zeros(2, tokens, dtype=torch.long, device="meta")
         for unit in units:
-            x = decode(unit, x, cache)
+            x = unit.decode(x, cache)
         cache.advance(tokens)
         assert (x.is_meta, x.shape, x.dtype) == (True, (2, architecture.vocab_size), torch.float32)
 
@@ -182,11 +172,11 @@ def test_no_tensor_is_made_on_the_wrong_device(name, widen):
 @pytest.mark.parametrize("name", ["gpt2", "qwen2_5_7b"])
 @pytest.mark.parametrize("kernels", [Kernels(), Kernels(widen_norm=True)], ids=["plain", "widened"])
 def test_any_parameter_can_learn_alone(name, kernels):
-    shape = {"layers": 1, "dim": 8, "ffn_dim": 12, "heads": 2, "head_size": 4, "vocab_size": 9, "tied": False}
+    shape = {"layers": 1, "dim": 8, "ffn_dim": 12, "kv_heads": 2, "head_size": 4, "vocab_size": 9, "tied": False}
     architecture = replace(named_architecture(name), **shape, mlp_bias=True)
     units = families.build(architecture, InitialWeights(architecture, 1), kernels=kernels)
     expected = families.loss_and_gradients(units, ids := families.random_ids(2, 6, vocab=9))[1]
-    for unit, spec in [(each, spec) for each in units for spec in each.specs]:
+    for unit, spec in [(each, spec) for each in units for spec in each.spec.tensors]:
         units.zero_grad()
         units.requires_grad_(False)
         getattr(unit, spec.role).requires_grad_()
@@ -200,13 +190,15 @@ def test_joined_adapters_get_the_gradients_of_the_merged_matrices(targets, widen
     plain = llama(1, 24, 10, 6, 2, Rotary(100.0, 64))
     plain, ids = replace(plain, vocab_size=9, qkv_bias=True), families.random_ids(2, 6, vocab=9)
     adapted = replace(plain, lora=Lora(3, 4.5, targets))
-    drawn = {name: 0.3 * torch.randn(spec.shape) for name, spec in model_tensors(adapted).items()}
+    drawn = {name: 0.3 * torch.randn(spec.shape) for name, spec in adapted.tensors.items()}
     source = SimpleNamespace(read=lambda spec, rows: drawn[spec.name][rows.start : rows.stop])
     loss, actual = families.loss_and_gradients(families.build(adapted, source, kernels=Kernels(widen)), ids)
-    merged_loss, merged = families.loss_and_gradients(families.build(plain, Merged(source, adapted)), ids)
+    merged_loss, merged = families.loss_and_gradients(
+        families.build(plain, Merged(source, adapted.lora, adapted.tensors)), ids
+    )
     expected = {}
-    for spec in model_tensors(plain).values():
-        for matrix, rows, columns in adapters_of(adapted, spec):
+    for spec in plain.tensors.values():
+        for matrix, rows, columns in adapters_of(adapted.lora, spec):
             grad = merged[spec.name].unflatten(0, (-1, spec.rows_each))[:, matrix.rows].flatten(0, 1)
             expected |= {rows.name: 1.5 * grad @ drawn[columns.name].T, columns.name: 1.5 * drawn[rows.name].T @ grad}
     assert loss == pytest.approx(merged_loss, rel=1e-6)
@@ -243,7 +235,7 @@ def test_rotary_tables_are_made_once_for_all_layers_and_passes():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "window"), [("gpt2", 3), ("smollm2_135m", None)])
 def test_the_loaded_module_can_be_traced_and_exported(name, window):
-    shape = {"layers": 1, "dim": 16, "ffn_dim": 8, "heads": 2, "vocab_size": 9, "windows": (window,)}
+    shape = {"layers": 1, "dim": 16, "ffn_dim": 8, "kv_heads": 2, "vocab_size": 9, "windows": (window,)}
     architecture = replace(named_architecture(name), **shape)
     model, ids = LanguageModel(architecture, InitialWeights(architecture, 1)).eval(), families.random_ids(2, 6, vocab=9)
     for frozen in (torch.jit.trace(model, ids, check_trace=False), torch.export.export(model, (ids,)).module()):
@@ -264,7 +256,11 @@ def test_a_local_layer_holds_no_more_than_a_global_one_and_is_the_one_measured()
         architecture = replace(SMALL, windows=windows, attention_dropout=0.0)
         device = CpuDevice(DeviceSpec("cpu", "cpu", cap=2**30))
         with device.enforcing():
-            return UnitBench(device, Workload(architecture, 512, 1), "fp32", "attn", 2).run(1).sizes
+            return (
+                UnitBench(device, Workload(architecture, 512, 1), "fp32", architecture.units["attn.0"].cost_key, 2)
+                .run(1)
+                .sizes
+            )
 
     (held, *peaks), (global_held, *global_peaks) = sizes(8, None), sizes(None)
     assert held == global_held < 512 * 512
@@ -273,17 +269,22 @@ def test_a_local_layer_holds_no_more_than_a_global_one_and_is_the_one_measured()
 
 @pytest.mark.parametrize("train_layers", [None, 0, 1, 2])
 @pytest.mark.parametrize("windows", [(None, 4), (4, None), (4, None, None, None)])
-def test_the_measured_attention_is_local_and_learns_with_the_last_block(windows, train_layers):
+def test_units_share_a_cost_key_only_if_they_have_one_window_and_learn_alike(windows, train_layers):
     architecture = replace(SMALL, layers=4, windows=windows, train_layers=train_layers)
-    name = costliest_of_kind(architecture, "attn")
-    assert build_unit(name, architecture, Share.whole(architecture), Kernels(), ParallelGroup()).window == 4
-    assert runs_backward(architecture, name) == runs_backward(architecture, "attn.3")
+
+    def nature(spec):
+        unit = architecture.build_unit(spec.name, architecture.whole, Kernels(), ParallelGroup())
+        return type(unit), getattr(unit, "window", None), [each.requires_grad for each in unit.parameters()]
+
+    units = architecture.units.values()
+    assert all(nature(unit) == nature(architecture.examples[unit.cost_key]) for unit in units)
+    assert len({str(nature(unit)) for unit in units}) == len(architecture.examples)
 
 
 @pytest.mark.parametrize("name", ["transformer_lm_gpt3_small", "transformer_lm_megatron", "gpt2"])
 def test_only_fairseqs_tables_start_with_a_zero_row_for_padding(name):
     architecture = replace(named_architecture(name), dim=8, vocab_size=600, max_positions=600)
-    for spec in unit_tensors(architecture, "embed"):
+    for spec in architecture.units["embed"].tensors:
         rows = torch.cat([InitialWeights(architecture, 1).read(spec, range(n, n + 300)) for n in (0, 300)])
         assert (~rows.any(1)).nonzero().flatten().tolist() == ([] if name == "gpt2" else [1])
 
@@ -315,12 +316,12 @@ def test_fairseqs_norm_and_dropout_options_are_settings():
     assert (post_norm.pre_norm, post_norm.final_norm, post_norm.activation_dropout) == (False, False, 0.2)
     bare = resolved("no_decoder_final_norm=true")
     assert (bare.pre_norm, bare.final_norm) == (True, False)
-    assert count_parameters(resolved()) - count_parameters(bare) == 2 * 512
+    assert resolved().count_parameters() - bare.count_parameters() == 2 * 512
 
 
 def test_initial_weights_depend_on_the_seed_and_name_alone():
     architecture = replace(SMALL, vocab_size=700)
-    specs = model_tensors(architecture)
+    specs = architecture.tensors
     whole = InitialWeights(architecture, 1).read(specs["embed.tokens"], range(700))
     assert (
         InitialWeights(replace(architecture, layers=9), 1)
@@ -350,10 +351,5 @@ def test_initial_weights_depend_on_the_seed_and_name_alone():
 )
 def test_initial_weights_have_the_upstream_spread(init, name, std):
     architecture = Architecture(8, 256, 1024, 4, vocab_size=500, init=init)
-    spec = model_tensors(architecture)[name]
+    spec = architecture.tensors[name]
     assert InitialWeights(architecture, 1).read(spec, range(spec.shape[0])).std().item() == pytest.approx(std, rel=0.02)
-
-
-def test_the_planner_needs_no_torch():
-    code = "import sys, mpipe.planner.search, mpipe.planner.plan_file, mpipe.cli; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

@@ -19,8 +19,9 @@ from mpipe.ops.adam import AdamStep, fused_adam_
 from mpipe.ops.interface import Ops
 from mpipe.ops.loss import cross_entropy_
 from mpipe.ops.residual import Mask
-from mpipe.optim.slot import Slot, Step
-from mpipe.optim.updater import update
+from mpipe.optim.rule import rule_for
+from mpipe.optim.slot import Step
+from tests.support.units import slot_around
 
 FUSED = Kernels(fused=frozenset(TRITON_KERNELS))
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -231,7 +232,7 @@ def test_cross_entropy_turns_logits_into_their_gradient(random, kernels, dtype, 
 
 def adam_slot(weight, options, master_dtype, gradient_dtype):
     spec, grad = TensorSpec("", "", tuple(weight.shape)), torch.zeros_like(weight, dtype=gradient_dtype)
-    return Slot.around(spec, weight, grad, options, master_dtype, weight.device)
+    return slot_around(spec, weight, grad, options, master_dtype)
 
 
 @DTYPES
@@ -245,7 +246,7 @@ def test_adam_unscales_clips_and_steps(random, dtype, shape):
         theirs.grad = slot.grad.copy_(128 * random(torch.float32, *shape)).double() / 128
         clip = min(0.5 / (torch.nn.utils.clip_grad_norm_(theirs, 0.5).item() + 1e-6), 1)
         oracle.step()
-        update([slot], options, Step(number, 0.1, clip / 128, seed=0), 1, FUSED.fused)
+        rule_for(options).update([slot], Step(number, 0.1, clip / 128, seed=0), 1, FUSED.fused)
     assert_near(slot.master, theirs.detach(), torch.float32)
     assert slot.weight.equal(slot.master.to(dtype))
     for name, state in slot.state.items():
@@ -261,7 +262,7 @@ def test_adam_rounds_to_a_neighbour_without_bias(triton_device, dtype, fp32_grad
     slots = [adam_slot(row, options, dtype, torch.float32 if fp32_gradients else dtype) for row in weight]
     for slot in slots:
         slot.grad.fill_(1)
-    update(slots, options, Step(1, lr, 1.0, seed=3), 1, FUSED.fused)
+    rule_for(options).update(slots, Step(1, lr, 1.0, seed=3), 1, FUSED.fused)
     low, high = weight.cpu().unique()
     assert low.item() < exact < high.item() == torch.nextafter(low, high).item()
     assert weight.double().mean().item() == pytest.approx(exact, abs=0.01 * (high.item() - low.item()))

@@ -9,13 +9,14 @@ from mpipe.config.recipe import load_recipe
 from mpipe.config.settings import Optimizer
 from mpipe.hardware.meter import MemoryMeter
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.spec import TensorSpec, model_tensors
-from mpipe.optim.footprint import scratch_bytes
+from mpipe.model.spec import TensorSpec
 from mpipe.optim.loss_scale import LossScale
+from mpipe.optim.norm import squared_norm
 from mpipe.optim.rounding import draw_noise, round_stochastically_
+from mpipe.optim.rule import rule_for
 from mpipe.optim.schedules import learning_rate
-from mpipe.optim.slot import Slot, Step
-from mpipe.optim.updater import squared_norm, update
+from mpipe.optim.slot import Step
+from tests.support.units import slot_around
 
 FAIRSEQ = json.loads((Path(__file__).parents[1] / "fixtures" / "fairseq-values.json").read_text())
 CPU = torch.device("cpu")
@@ -45,7 +46,7 @@ def test_warm_up_can_be_turned_off(name):
 
 def slot_for(weight, options, wide=torch.float32, spec=None):
     spec = spec or TensorSpec("", "", tuple(weight.shape))
-    return Slot.around(spec, weight, torch.zeros_like(weight, dtype=wide), options, wide, CPU)
+    return slot_around(spec, weight, torch.zeros_like(weight, dtype=wide), options, wide)
 
 
 @pytest.mark.parametrize("case", FAIRSEQ["optimizers"]["cases"], ids=lambda case: case["optimizer"])
@@ -54,7 +55,7 @@ def test_optimizers_match_fairseq(case):
     slot = slot_for(torch.tensor(given["initial"]), options)
     for number, (grad, lr, expected) in enumerate(zip(given["grads"], given["lrs"], case["after_step"]), 1):
         slot.grad.copy_(torch.tensor(grad) * 64)
-        update([slot], options, Step(number, lr, 1 / 64, seed=0), chunk=4)
+        rule_for(options).update([slot], Step(number, lr, 1 / 64, seed=0), chunk=4)
         torch.testing.assert_close(slot.weight, torch.tensor(expected), atol=1e-6, rtol=0)
 
 
@@ -64,7 +65,7 @@ def test_nag_forgets_a_gradient_that_met_a_rate_of_zero():
     slot = slot_for(torch.zeros(2), options)
     for number, lr in enumerate([0.0, 0.1], 1):
         slot.grad.fill_(1)
-        update([slot], options, Step(number, lr, 1.0, seed=0), chunk=4)
+        rule_for(options).update([slot], Step(number, lr, 1.0, seed=0), chunk=4)
     assert slot.weight.tolist() == pytest.approx([-0.15] * 2)
 
 
@@ -73,7 +74,7 @@ def test_nag_forgets_a_gradient_that_met_a_rate_of_zero():
 def test_adafactor_treats_queries_keys_and_values_as_transformers_does_three_parameters(role, extra):
     from transformers.optimization import Adafactor
 
-    spec, options = model_tensors(Architecture(1, 12, 8, 3))[f"attn.0.{role}"], Optimizer(_name="adafactor", **extra)
+    spec, options = Architecture(1, 12, 8, 3).tensors[f"attn.0.{role}"], Optimizer(_name="adafactor", **extra)
 
     def apart(tensor):
         return [part.flatten(0, 1).clone() for part in tensor.unflatten(0, (3, 3, 4)).unbind(1)]
@@ -89,7 +90,7 @@ def test_adafactor_treats_queries_keys_and_values_as_transformers_does_three_par
         for parameter, grad in zip(theirs, apart(slot.grad)):
             parameter.grad = grad
         oracle.step()
-        update([slot], options, Step(number, 0.1, 1.0, seed=0), chunk=50)
+        rule_for(options).update([slot], Step(number, 0.1, 1.0, seed=0), chunk=50)
     torch.testing.assert_close(apart(slot.weight), theirs)
 
 
@@ -97,7 +98,7 @@ def test_adafactor_treats_queries_keys_and_values_as_transformers_does_three_par
 def test_only_fairseqs_adam_decays_biases(name, decayed):
     options = Optimizer(_name=name, weight_decay=0.5)
     matrix, bias = (slot_for(torch.ones(shape), options) for shape in ((2, 2), (2,)))
-    update([matrix, bias], options, Step(1, 0.1, 1.0, seed=0), chunk=4)
+    rule_for(options).update([matrix, bias], Step(1, 0.1, 1.0, seed=0), chunk=4)
     assert (matrix.weight[0, 0].item(), bias.weight[0].item()) == pytest.approx((0.95, decayed))
 
 
@@ -138,14 +139,14 @@ def test_steps_too_small_for_16_bits_add_up(dtype, has_master, name):
     slot = slot_for(weight, options, torch.float32 if has_master else dtype)
     for number in range(1, 101):
         slot.grad.fill_(1)
-        update([slot], options, Step(number, 4e-5, 1.0, seed=number), chunk=30_000)
+        rule_for(options).update([slot], Step(number, 4e-5, 1.0, seed=number), chunk=30_000)
     assert 0.75 - weight.double().mean().item() == pytest.approx(100 * 4e-5, rel=0.05)
 
 
 def test_adafactors_mean_down_a_long_column_is_exact():
     slot = slot_for(torch.zeros(2**18 - 3), options := Optimizer(_name="adafactor"))
     slot.grad.fill_(0.1)
-    update([slot], options, Step(1, 0.1, 1.0, seed=0), chunk=2**18)
+    rule_for(options).update([slot], Step(1, 0.1, 1.0, seed=0), chunk=2**18)
     assert slot.state["column_sq"].item() == pytest.approx(0.01, rel=1e-6)
 
 
@@ -160,11 +161,13 @@ def test_the_norm_of_a_long_gradient_is_exact():
 )
 def test_an_update_borrows_what_the_planner_counts(given, chunk, dtype):
     options, shapes = Optimizer(**given), [(5000,), (1, 5000), (30, 20, 3, 3)]
-    specs = [*model_tensors(Architecture(1, 64, 256, 4, 500)).values(), *(TensorSpec("", "", each) for each in shapes)]
+    specs = [*Architecture(1, 64, 256, 4, 500).tensors.values(), *(TensorSpec("", "", each) for each in shapes)]
     for spec in specs:
         slot = slot_for(torch.ones(spec.shape, dtype=dtype), options, dtype, spec)
         with MemoryMeter() as meter:
-            update([slot, slot], options, Step(1, 0.1, 1.0, seed=0), chunk)  # The first leaves its noise behind.
-        counted = scratch_bytes(options, spec, dtype != torch.float32, chunk)
+            rule_for(options).update(
+                [slot, slot], Step(1, 0.1, 1.0, seed=0), chunk
+            )  # The first leaves its noise behind.
+        counted = rule_for(options).scratch_bytes(spec, dtype != torch.float32, chunk)
         # The planner has a fixed allowance for scalars.
         assert meter.peak - 64 <= counted <= 1.03 * meter.peak + 64, spec

@@ -3,12 +3,12 @@ import random
 from dataclasses import replace
 from functools import cache
 from itertools import combinations, pairwise, permutations, product
+from unittest import mock
 
 import pytest
 
 from mpipe.config.settings import Optimizer
-from mpipe.model.decoder.architecture import named_architecture
-from mpipe.model.spec import Share, model_tensors, unit_names
+from mpipe.model.decoder.named import named_architecture
 from mpipe.planner import plan_file
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import predict, update_seconds
@@ -18,7 +18,7 @@ from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage, apportion
 from mpipe.planner.search.layouts import shares
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planner.search.search import obeys, search
-from mpipe.planner.search.v_schedule import folds
+from mpipe.planner.search.v_schedule import v_starts
 from tests.support.profiles import random_costs, steady_costs, with_deferrals
 
 
@@ -28,8 +28,8 @@ def subsets(items):
 
 def every_pipeline(costs):
     """Every subset and order of devices, every cut, micro-batch size, overlap and set of recomputed units."""
-    architecture, devices = costs.workload.architecture, range(len(costs.profile.devices))
-    units, whole = tuple(unit_names(architecture)), Share.whole(architecture)
+    architecture, devices = costs.model, range(len(costs.profile.devices))
+    units, whole = tuple(architecture.units), architecture.whole
     for depth in range(1, len(devices) + 1):
         for order, cuts in product(permutations(devices, depth), combinations(range(1, len(units)), depth - 1)):
             runs = [units[start:stop] for start, stop in pairwise((0, *cuts, len(units)))]
@@ -47,6 +47,7 @@ def seconds(plan, costs):
     return forecast.seconds_per_update
 
 
+@pytest.mark.usefixtures("straight_pipelines")
 def test_the_search_equals_brute_force():
     outcomes = set()
     for seed in range(40):
@@ -60,11 +61,11 @@ def test_the_search_equals_brute_force():
         timed.sort(key=lambda pair: pair[0])
         for stages, recompute in [(None, "auto"), (devices, "auto"), (None, "none"), (None, "all")]:
             bindings = Bindings(stages, 1, 1, recompute)
-            allowed = (pair for pair in timed if obeys(pair[1], bindings, costs.workload.architecture))
+            allowed = (pair for pair in timed if obeys(pair[1], bindings, costs.model))
             best = next((time for time, plan in allowed if fits(plan)), math.inf)
             found = search(costs, bindings)
             assert seconds(found, costs) == pytest.approx(best, rel=1e-6), (seed, bindings)
-            assert found is None or obeys(found, bindings, costs.workload.architecture)
+            assert found is None or obeys(found, bindings, costs.model)
             if (stages, recompute) == (None, "auto"):
                 outcomes |= _features(found, devices)
     assert outcomes == {"no fit", "recompute", "left out", "reordered", "overlap", "micro-batch"}, "too easy"
@@ -92,7 +93,7 @@ def test_weight_gradients_are_deferred_where_that_is_faster_and_fits():
         costs, bindings = with_deferrals(plain), Bindings(2 + seed % 2, 1, 1)
         if without := search(plain, bindings):
             found = search(costs, bindings)
-            assert obeys(found, bindings, costs.workload.architecture)
+            assert obeys(found, bindings, costs.model)
             gains.append(seconds(without, plain) / seconds(found, costs))
             stages = found.replicas[0].stages
             assert (gains[-1] > 1) == (any(stage.deferred for stage in stages) or len(stages) > bindings.stages)
@@ -102,8 +103,8 @@ def test_weight_gradients_are_deferred_where_that_is_faster_and_fits():
 
 def every_v(costs):
     """On two devices, with nothing recomputed."""
-    architecture, samples = costs.workload.architecture, costs.workload.samples
-    units, whole = tuple(unit_names(architecture)), Share.whole(architecture)
+    architecture, samples = costs.model, costs.workload.samples
+    units, whole = tuple(architecture.units), architecture.whole
     for ends, cuts in product((0, 1), combinations(range(1, len(units)), 2)):
         runs = [units[start:stop] for start, stop in pairwise((0, *cuts, len(units)))]
         for deferred, size, overlap in product(range(3), costs.profile.micro_batch_sizes, (False, True)):
@@ -125,10 +126,10 @@ def test_the_search_is_nearly_as_fast_as_the_best_v():
 
 def test_a_device_that_is_worth_only_a_few_blocks_gets_those_from_the_middle():
     costs = with_deferrals(steady_costs([1, 5]))
-    tied = replace(costs.workload.architecture, tied=True)
+    tied = replace(costs.model, tied=True)
     large, small = costs.profile.devices
-    small = replace(small, costs={probe: cost for probe, cost in small.costs.items() if probe.sort in ("attn", "mlp")})
-    costs = Costs(Profile([large, small], {(0, 1): Link(1e-4, 1e7)}), replace(costs.workload, architecture=tied))
+    small = replace(small, costs={probe: cost for probe, cost in small.costs.items() if probe.key in ("attn", "mlp")})
+    costs = Costs(Profile([large, small], {(0, 1): Link(1e-4, 1e7)}), replace(costs.workload, model=tied))
     alone = search(costs, Bindings(stages=1, replicas=1))
     (replica,) = search(costs, Bindings()).replicas
     assert [stage.ranks for stage in replica.stages] == [(0,), (1,), (0,)]
@@ -141,20 +142,22 @@ def test_every_v_that_is_tried_survives_its_file(tmp_path):
     for seed in range(16):
         draw = random.Random(seed)
         devices, frozen = draw.choice([2, 3, 4]), draw.choice([None, None, 2])
-        plain = random_costs(seed, devices, 6, 16, partners=2, room=(1.0, 5.0), host=(5, 5), train_layers=frozen)
-        costs, architecture = with_deferrals(plain), plain.workload.architecture
+        plain = random_costs(seed, devices, 6, 16, group_size=2, room=(1.0, 5.0), host=(5, 5), train_layers=frozen)
+        costs, architecture = with_deferrals(plain), plain.workload.model
         bound = [{}, {"stages": devices}, {"tensor_parallel": 2}, {"stages": 2, "offload": "optimizer"}][seed % 4]
         found = search(costs, Bindings(**bound), effort=5e4)
         assert predict(found, costs).fits
         assert obeys(found, Bindings(**bound), architecture)
-        for plan in (found, *folds(search(plain, Bindings(**bound), effort=5e4), costs)):
+        with mock.patch("mpipe.planner.search.search.try_v_schedules", lambda plan, *_: plan):
+            straight = search(plain, Bindings(**bound), effort=5e4)
+        for plan in (found, *v_starts(straight, costs)):
             path.write_text(plan_file.to_yaml(plan_file.to_document(plan, predict(plan, costs), costs)))
             read, _ = plan_file.read_plan(path, architecture, devices)
             assert [each.stages for each in read.replicas] == [each.stages for each in plan.replicas]
             for stages in (each.stages for each in plan.replicas if each.depth < len(each.stages)):
                 features = len(stages) > 3, stages[0].residencies, any(len(stage.shards) > 1 for stage in stages)
-                kinds |= {name for name, has in zip(("deep", "offloaded", "partners"), features) if has}
-    assert kinds == {"deep", "offloaded", "partners"}, "too easy"
+                kinds |= {name for name, has in zip(("deep", "offloaded", "tensor-parallel"), features) if has}
+    assert kinds == {"deep", "offloaded", "tensor-parallel"}, "too easy"
 
 
 def every_offload(plan):
@@ -178,7 +181,7 @@ def test_with_offload_the_search_fits_whatever_can_fit_and_is_nearly_the_best():
         costs = random_costs(seed, 1 + seed % 2, layers=2, samples=2, room=(0.3, 1.0), host=(0.6, 2.0))
         # Two devices have too many plans to try every set of recomputed units as well.
         bindings = Bindings(None, 1, 1, "auto" if seed % 2 == 0 else ("none", "all")[seed // 2 % 2])
-        plans = (plan for plan in every_pipeline(costs) if obeys(plan, bindings, costs.workload.architecture))
+        plans = (plan for plan in every_pipeline(costs) if obeys(plan, bindings, costs.model))
         forecasts = (
             predict(each, costs) for plan in plans if not plan.replicas[0].overlap for each in every_offload(plan)
         )
@@ -211,7 +214,7 @@ def test_the_search_knows_to_the_byte_what_an_optimizers_step_needs(optimizer):
         return Costs(replace(base.profile, devices=devices), workload)
 
     roomy = within(2**30, 2**30)
-    forecasts = [predict(plan, roomy) for plan in every_pipeline(roomy) if obeys(plan, bindings, workload.architecture)]
+    forecasts = [predict(plan, roomy) for plan in every_pipeline(roomy) if obeys(plan, bindings, workload.model)]
     tightest = min((forecast.ranks[1] for forecast in forecasts), key=lambda rank: rank.peak_bytes)
     assert not tightest.memory.activations, "the peak is not in the step"
     for spare in (0, -1):
@@ -229,15 +232,15 @@ def test_nothing_is_offloaded_where_all_fits():
 def test_any_plan_with_offload_and_frozen_blocks_fits_and_survives_its_file(seed, tmp_path):
     draw = random.Random(seed)
     devices, layers, frozen = draw.choice([2, 3, 4]), draw.randint(4, 12), draw.choice([None, None, 2])
-    costs = random_costs(seed, devices, layers, 24, partners=2, room=(1.8, 2.4), host=(5, 5), train_layers=frozen)
+    costs = random_costs(seed, devices, layers, 24, group_size=2, room=(1.8, 2.4), host=(5, 5), train_layers=frozen)
     bound = draw.choice([{}, {"tensor_parallel": 2}, {"replicas": 2}, {"stages": 2}])
     bindings = Bindings(**bound, offload=draw.choice(["auto", "optimizer", "all", "all"]))
     plan = search(costs, bindings, effort=2e5)
     forecast = predict(plan, costs)
     assert forecast.fits
-    assert obeys(plan, bindings, costs.workload.architecture)
+    assert obeys(plan, bindings, costs.model)
     (tmp_path / "plan.yaml").write_text(plan_file.to_yaml(plan_file.to_document(plan, forecast, costs)))
-    read, _ = plan_file.read_plan(tmp_path / "plan.yaml", costs.workload.architecture, devices)
+    read, _ = plan_file.read_plan(tmp_path / "plan.yaml", costs.model, devices)
     assert [(each.stages, each.group_size) for each in read.replicas] == [
         (each.stages, each.group_size) for each in plan.replicas
     ]
@@ -245,7 +248,7 @@ def test_any_plan_with_offload_and_frozen_blocks_fits_and_survives_its_file(seed
 
 @pytest.mark.parametrize("seed", range(8))
 def test_another_device_never_slows_a_run(seed):
-    costs = random_costs(seed, devices=3, layers=4, samples=8, partners=3)
+    costs = random_costs(seed, devices=3, layers=4, samples=8, group_size=3)
     fewer = Costs(Profile(costs.profile.devices[:2], costs.profile.links), costs.workload)
     assert seconds(search(costs, Bindings()), costs) <= seconds(search(fewer, Bindings()), fewer) * 1.011
 
@@ -254,18 +257,19 @@ def test_another_device_never_slows_a_run(seed):
 def test_any_plan_found_fits_covers_the_model_and_survives_its_file(seed, tmp_path):
     draw = random.Random(seed)
     devices = draw.choice([2, 3, 4, 6, 10])
-    costs = random_costs(seed, devices, draw.randint(2, 9), draw.randint(4, 20), partners=4, room=(3, 8))
+    costs = random_costs(seed, devices, draw.randint(2, 9), draw.randint(4, 20), group_size=4, room=(3, 8))
     bindings = draw.choice([Bindings(), Bindings(tensor_parallel=2), Bindings(replicas=2), Bindings(stages=2)])
-    architecture, plan = costs.workload.architecture, search(costs, bindings, effort=5e4)
+    architecture, plan = costs.model, search(costs, bindings, effort=5e4)
     forecast = predict(plan, costs)
     assert forecast.fits
-    assert obeys(plan, bindings, costs.workload.architecture)
+    assert obeys(plan, bindings, costs.model)
     for replica in plan.replicas:
-        assert [unit for stage in replica.stages for unit in stage.units] == unit_names(architecture)
-    assert len(plan.ranks) == len(list(plan.placements())), "a rank is used twice"
+        assert [unit for stage in replica.stages for unit in stage.units] == list(architecture.units)
+    groups = {(index, stage.ranks) for index, replica in enumerate(plan.replicas) for stage in replica.stages}
+    assert len(plan.ranks) == sum(len(ranks) for _, ranks in groups), "a rank is in two device groups"
 
     tiles = pieces(plan, architecture)
-    for name, spec in model_tensors(architecture).items():
+    for name, spec in architecture.tensors.items():
         assert [row for tile in tiles if tile.spec.name == name for row in tile.rows] == list(range(spec.shape[0]))
     for rank, predicted in enumerate(forecast.ranks):
         assert 8 * sum(len(t.rows) * t.spec.row_size for t in tiles if t.owner == rank) <= predicted.memory.optimizer

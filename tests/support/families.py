@@ -5,9 +5,7 @@ import torch.nn.functional as F
 
 from mpipe.hardware.kernels import Kernels
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
-from mpipe.model.decoder.units import build_unit
 from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import Share, unit_names
 from tests.support.oracle import VOCAB
 
 LAYERS, FFN, WINDOW = 2, 40, 5
@@ -71,13 +69,13 @@ def random_ids(*shape, vocab=VOCAB):
     return torch.randint(vocab, shape, generator=torch.Generator().manual_seed(1))
 
 
-def build(architecture, source, share=None, partners=None, dtype=torch.float32, kernels=None):
+def build(architecture, source, share=None, group=None, dtype=torch.float32, kernels=None):
     """The units in order, in evaluation mode. A tied matrix is one parameter."""
-    share, parameters = share or Share.whole(architecture), {}
-    names = unit_names(architecture)
-    units = [build_unit(name, architecture, share, kernels or Kernels(), partners or ParallelGroup()) for name in names]
+    share, parameters = share or architecture.whole, {}
+    names = list(architecture.units)
+    units = [architecture.build_unit(name, share, kernels or Kernels(), group or ParallelGroup()) for name in names]
     for unit in units:
-        for spec in unit.specs:
+        for spec in unit.spec.tensors:
             values = source.read(spec, spec.rows(unit.part)).to(dtype, copy=True).contiguous()
             setattr(unit, spec.role, parameters.setdefault(spec.name, torch.nn.Parameter(values, spec.trained)))
     return torch.nn.ModuleList(units).eval()
@@ -104,7 +102,7 @@ def logits(units, ids):
 def loss_and_gradients(units, ids):
     loss = units[-1](hidden_states(units, ids[:, :-1]), ids[:, 1:])
     loss.backward()
-    held = {spec.name: getattr(unit, spec.role) for unit in units for spec in unit.specs}
+    held = {spec.name: getattr(unit, spec.role) for unit in units for spec in unit.spec.tensors}
     return loss.item(), {name: parameter.grad for name, parameter in held.items() if parameter.grad is not None}
 
 

@@ -10,6 +10,7 @@ import sys
 import time
 from collections import deque
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -27,8 +28,9 @@ from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.cuda import CudaDevice
 from mpipe.hardware.meter import on_host
 from mpipe.measure import kernel_trials, live
+from mpipe.model.decoder.named import ARCHITECTURES
 from mpipe.ops import gradients, launch, linear, loss
-from mpipe.planner import correction
+from mpipe.planner import correction, schedule
 from mpipe.planner.search import search
 from mpipe.runtime import executor, stage
 from mpipe.runtime.engine import Engine
@@ -44,6 +46,11 @@ def _wrapped(condition, *replacements):
             real = getattr(owner, name)
             stack.enter_context(mock.patch.object(owner, name, lambda *a, _r=real, _w=wrapper, **k: _w(_r, *a, **k)))
         yield
+
+
+def blocks_of(rank, stop, *types):
+    """`arch=gpt2` gets blocks of these types of unit."""
+    return mock.patch.dict(ARCHITECTURES, gpt2=replace(ARCHITECTURES["gpt2"], block=types))
 
 
 def slow(rank, stop, slow_rank, times):
@@ -69,12 +76,12 @@ def seconds_a_sample(rank, stop, *by_rank):
         return clock.seconds
 
     def timed(real, runner, group, training):
-        clock.seconds += by_rank[rank] * sum(len(member.work.batch.indices) for member in group)
+        clock.seconds += by_rank[rank] * sum(state.micro_batch.shape[0] for state in group)
         real(runner, group, training)
 
     with (
         mock.patch.object(correction, "LEAST_TELLING_SECONDS", 0),
-        _wrapped(True, (stage.StageRunner, "forward_group", timed), (CpuDevice, "mark_time", mark)),
+        _wrapped(True, (stage.StageRunner, "forward", timed), (CpuDevice, "mark_time", mark)),
     ):
         yield
 
@@ -214,7 +221,7 @@ def squatter(rank, stop, bad_rank, size):
 
     # A V might leave this rank so empty that it would not notice.
     with (
-        mock.patch.object(search, "fold", lambda plan, *_: plan),
+        mock.patch.object(search, "try_v_schedules", lambda plan, *_: plan),
         _wrapped(rank == bad_rank, (Engine, "rehearse", crowded)),
     ):
         yield
@@ -230,7 +237,7 @@ def crossed_schedule(rank, stop):
         runs = itertools.groupby(real(*arguments), lambda action: action.op.name.startswith("SEND"))
         return [action for _, run in runs for action in sorted(run, key=is_receive)]
 
-    return _wrapped(True, (executor, "training_actions", sends_first))
+    return _wrapped(True, (schedule, "one_forward_one_backward", sends_first))
 
 
 def stuck(rank, stop, bad_rank, update, seconds, is_computing):

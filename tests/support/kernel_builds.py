@@ -17,21 +17,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mpipe.config.settings import Optimizer
-from mpipe.data.batching.samples import Batch, Samples
 from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.kernels import TRITON_KERNELS
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import card_traits
-from mpipe.model.decoder.architecture import named_architecture
-from mpipe.model.decoder.units import build_unit
+from mpipe.model.decoder.named import named_architecture
 from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import Share, unit_names
 from mpipe.ops.interface import Ops
 from mpipe.ops.launch import compiling, find_kernel, intercepting
-from mpipe.optim.slot import Slot, Step
-from mpipe.optim.updater import update
-from mpipe.runtime.stage import Parcel, Pass, StageRunner
+from mpipe.optim.rule import rule_for
+from mpipe.optim.slot import Step
+from mpipe.runtime.stage import StageRunner
 from mpipe.runtime.state.parameters import Parameters
+from tests.support.units import formats, micro_batch_state, slot_around
 
 # Real widths: GPT-2 XL's has biases and dropout, and Qwen's has rotary positions and grouped heads.
 MODELS = [
@@ -45,17 +43,18 @@ TRAITS = replace(card_traits((8, 0), True), fused=frozenset(TRITON_KERNELS))
 def train_on_meta(architecture, dtype, samples, length):
     device = CpuDevice(DeviceSpec("cpu", "cpu"))
     device.torch_device, device.upload, device.traits = torch.device("meta"), lambda tensor: tensor.to("meta"), TRAITS
-    kernels, share = TRAITS.kernels("bf16"), Share.whole(architecture)
-    units = [build_unit(name, architecture, share, kernels, ParallelGroup()) for name in unit_names(architecture)]
-    Parameters(units, device, dtype, torch.float32)
-    runner, parcel = StageRunner(units, frozenset(), device), Parcel()
-    work = Pass(Batch(Samples(np.zeros(samples * length + 1, np.int32), length), range(samples)), seed=0)
-    runner.forward(0, work, parcel, training=True)
-    runner.backward(0, work, parcel)
+    kernels, share = TRAITS.kernels("bf16"), architecture.whole
+    units = [architecture.build_unit(name, share, kernels, ParallelGroup()) for name in architecture.units]
+    Parameters(units, device, formats(dtype))
+    runner = StageRunner(units, frozenset(), device)
+    state = micro_batch_state(np.zeros(samples * length + 1, np.int32), length, samples, seed=0)
+    runner.forward([state], training=True)
+    state.take()
+    runner.backward([state])
     weight, options = units[1].in_weight.detach(), Optimizer()
     for master in {dtype, torch.float32}:
-        slot = Slot.around(units[1].specs[0], weight, weight.to(master), options, master, weight.device)
-        update([slot], options, Step(length, 1 / length, 1.0, seed=length**5), 1, TRAITS.fused)
+        slot = slot_around(units[1].spec.tensors[0], weight, weight.to(master), options, master)
+        rule_for(options).update([slot], Step(length, 1 / length, 1.0, seed=length**5), 1, TRAITS.fused)
 
 
 def widest_norms(dtype):

@@ -6,12 +6,14 @@ from itertools import combinations
 
 from mpipe.measure.probes import micro_batch_sizes, widths
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.spec import KINDS, Share, count_parameters
 from mpipe.planner.cost.costs import Costs
-from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost, Workload
+from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost
+from mpipe.planner.cost.workload import Workload
+
+KINDS = {"embed": "vocab", "attn": "kv_heads", "mlp": "ffn", "head": "vocab"}
 
 
-def random_costs(seed, devices, layers, samples, partners=1, room=(0.9, 3.0), host=None, train_layers=None):
+def random_costs(seed, devices, layers, samples, group_size=1, room=(0.9, 3.0), host=None, train_layers=None):
     """Budgets add up to about `room` times the model's state, so that memory often decides the plan.
 
     `host` is the same for the RAM that they may offload to.
@@ -21,26 +23,26 @@ def random_costs(seed, devices, layers, samples, partners=1, room=(0.9, 3.0), ho
         layers, 16, 64, 4, vocab_size=draw.choice([32, 256]), tied=draw.random() < 0.5, train_layers=train_layers
     )
     workload = Workload(architecture, 32, samples)
-    hidden = 4 * workload.hidden_elements(1)
+    hidden = 4 * workload.tokens_per_sample * architecture.dim
     sizes = {kind: (draw.uniform(2, 14), draw.uniform(1, 5), draw.uniform(2, 9)) for kind in KINDS}
-    total = 16 * count_parameters(architecture) * draw.uniform(*room) + 30 * hidden * devices
+    total = 16 * architecture.count_parameters() * draw.uniform(*room) + 30 * hidden * devices
     weights = [draw.uniform(1, 3) for _ in range(devices)]
     profiles = []
     for weight in weights:
         slowness, costs = draw.uniform(1, 3) * draw.choice([1, 1, 1, 30]), {}
         for kind in KINDS:
             seconds, overhead = slowness * draw.uniform(0.5, 2) * (0.1 if kind == "embed" else 1), draw.uniform(0, 1)
-            whole, (held, forward, backward) = len(Share.whole(architecture).of(kind)), sizes[kind]
+            whole, (held, forward, backward) = len(architecture.whole.along(KINDS[kind])), sizes[kind]
             for size in micro_batch_sizes(workload):
-                for width in widths(architecture, kind, partners):
+                for width in widths(architecture.plain, kind, group_size):
                     part = size * width / whole
                     peaks = [round(hidden * (size + part * n)) for n in (held, held + forward, held + backward)]
                     costs[Probe(kind, size, width)] = UnitCost(
                         overhead + seconds * part, overhead + 2 * seconds * part, *peaks
                     )
         for probe, cost in list(costs.items()) if train_layers else ():
-            if probe.sort != "head":
-                frozen = probe._replace(sort="embed" if probe.sort == "embed" else f"frozen_{probe.sort}")
+            if probe.key != "head":
+                frozen = probe._replace(key="embed" if probe.key == "embed" else f"frozen_{probe.key}")
                 costs[frozen] = UnitCost(cost.forward_seconds, 0.0, 0, *[cost.forward_peak_bytes] * 2)
         budget = int(total * weight / sum(weights))
         profiles.append(DeviceProfile("cpu", "made up", "fp32", budget, costs, draw.uniform(0, 3e-4)))
@@ -48,7 +50,7 @@ def random_costs(seed, devices, layers, samples, partners=1, room=(0.9, 3.0), ho
     if not host:
         return Costs(Profile(profiles, links), workload)
     profiles = [replace(each, host=HostCosts(draw.uniform(1e3, 4e4), 6e-4, 5e-4)) for each in profiles]
-    ram = 16 * count_parameters(architecture) * draw.uniform(*host) + 4 * workload.largest_tensor * devices
+    ram = 16 * architecture.count_parameters() * draw.uniform(*host) + 4 * workload.model.largest_tensor * devices
     return Costs(Profile(profiles, links, host_memory={0: int(ram)}), workload)
 
 

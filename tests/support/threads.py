@@ -1,4 +1,4 @@
-"""Tensor-parallel partners as threads of one process, for inference."""
+"""Tensor-parallel ranks as threads of one process, for inference."""
 
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -6,7 +6,7 @@ from threading import Barrier
 from mpipe.model.parallel_group import ParallelGroup
 
 
-class _ThreadPartners(ParallelGroup):
+class _ThreadGroup(ParallelGroup):
     def __init__(self, rank, table, barrier):
         self._rank, self._table, self._barrier = rank, table, barrier
 
@@ -17,12 +17,12 @@ class _ThreadPartners(ParallelGroup):
         self._barrier.wait()
         return values
 
-    def combine(self, partial):
+    def all_reduce(self, partial):
         return sum(self.gather(partial))
 
 
-def on_partners(shares, work):
-    """The results of `work(share, partners)` for each share."""
+def on_threads(shares, work):
+    """The results of `work(share, group)` for each share."""
     table, barrier = [None] * len(shares), Barrier(len(shares), timeout=20)
     with ThreadPoolExecutor(len(shares)) as pool:
-        return list(pool.map(work, shares, (_ThreadPartners(rank, table, barrier) for rank in range(len(shares)))))
+        return list(pool.map(work, shares, (_ThreadGroup(rank, table, barrier) for rank in range(len(shares)))))

@@ -11,10 +11,8 @@ from dataclasses import replace
 from unittest import mock
 
 from mpipe.measure import live, profiler
-from mpipe.model.spec import Share
 from mpipe.planner import correction
 from mpipe.planner.cost.profile import HostCosts, Link
-from mpipe.planner.cost.sorts import kind_of_sort
 
 SEED = os.environ.get("MPIPE_TEST_SEED", "0")
 
@@ -26,20 +24,19 @@ def made_up(name, rank):
     def draw(least, most, *what):
         return least * (most / least) ** random.Random(repr((SEED, name, what))).random()
 
-    # From updates that are too short to fold up to seconds.
+    # From updates that are too short for a V up to seconds.
     unit_seconds = draw(1e-4, 3e-2)
     own_seconds = unit_seconds * draw(1, 3, "slowness", rank)
 
     def cost_of(probe, cost, workload):
-        kind, is_layer = kind_of_sort(probe.sort), workload.counted == "samples"
-        part = 1 if is_layer else probe.width / len(Share.whole(workload.decoder).of(kind))
-        weight = draw(0.5, 2, probe.sort) * (0.1 if kind == "embed" else 1)
+        part = probe.width / len(workload.model.whole.along(workload.model.examples[probe.key].axis))
+        weight = draw(0.5, 2, probe.key) * (0.1 if probe.key == "embed" else 1)
         seconds = own_seconds * weight * (draw(0.05, 2, "overhead") + probe.micro_batch_size * part)
         return cost._replace(forward_seconds=seconds, backward_seconds=2 * seconds * bool(cost.backward_seconds))
 
     def filled_in(self, outline):
         device, workload = fill_in(self, outline), self._workload
-        step = own_seconds * draw(0.02, 0.5, "step") / workload.usual_matrix
+        step = own_seconds * draw(0.02, 0.5, "step") / workload.model.usual_matrix
         return replace(
             device,
             costs={probe: cost_of(probe, cost, workload) for probe, cost in device.costs.items()},

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import importlib
 import json
 import os
 import pickle
@@ -44,12 +45,14 @@ class Case:
     fault: tuple = ()
     """The name of a context manager in `faults`, and its arguments."""
     watch: bool = False
-    """Keep every update's raw gradients, and digests of what partners must agree on."""
+    """Keep every update's raw gradients, and digests of what tensor-parallel ranks must agree on."""
     command: str = "train"
     layers: str | None = None
     """The function in `own_layers` that gives a model to train in place of the decoder."""
     timed: bool = False
     """Plan by measured times, as a real run does. Most cases hold on any plan, and get made-up ones."""
+    imports: tuple = ()
+    """Modules that register something, which the workers import first."""
 
 
 @dataclass
@@ -130,6 +133,8 @@ def run_cases(folder, size, cases, environments=None, timeout=840):
 
 
 def _recipe(case):
+    for module in case.imports:
+        importlib.import_module(module)
     arguments, overrides = split_words(case.words, ["recipe", "checkpoint", "prompt"])
     recipe = load_recipe(arguments.get("recipe"), overrides)
     return recipe if case.command == "train" else inference_recipe(recipe, arguments["checkpoint"])

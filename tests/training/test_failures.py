@@ -77,7 +77,7 @@ def test_micro_batches_with_no_target_or_one_weigh_in_by_their_tokens(runs):
     scores = torch.cat([model(torch.tensor([[EOS, *item[:-1]]]))[0] for item in ITEMS[1:]])
     loss = F.cross_entropy(scores, torch.tensor([token for item in ITEMS[1:] for token in item]))
     loss.backward()
-    expected = {spec.name: getattr(unit, spec.role).grad for unit in model.units for spec in unit.specs}
+    expected = {spec.name: getattr(unit, spec.role).grad for unit in model.units for spec in unit.spec.tensors}
     assert (runs["padded"].updates[0]["tokens"], runs["padded"].losses[0]) == (13, pytest.approx(loss.item()))
     assert oracle.worst_error(runs["padded"].gradients(0), expected) < 1e-4
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from mpipe.checkpoint.directory import find_checkpoint
 from mpipe.checkpoint.retention import DIVERGED, Saved, last_good
 from mpipe.data.batching import samples
-from mpipe.data.batching.samples import Batch, Samples
+from mpipe.data.batching.samples import Samples, TokenBatch
 from tests.support import fairseq_files, nccl_rules, oracle
 from tests.support.commands import run
 from tests.support.data import write_items
@@ -128,7 +128,7 @@ def test_a_starting_model_that_holds_nan_is_named_as_the_cause(runs):
     assert "nan holds NaN or infinite values in mlp.2.in_weight, before any training" in runs["nan_start"].error
 
 
-def test_a_batch_in_which_no_token_counts_is_no_update(runs):
+def test_a_batch_in_which_no_target_counts_is_no_update(runs):
     assert sorted(line["tokens"] for line in runs["some_padding"].updates) == [2, 2, 3, 3]
     assert checkpoints(runs["some_padding"].folder)[-1] == 4
     assert "No token of epoch 1 counts" in runs["all_padding"].error
@@ -137,10 +137,10 @@ def test_a_batch_in_which_no_token_counts_is_no_update(runs):
 
 def test_a_large_validation_set_is_read_in_parts_that_make_it_up(monkeypatch):
     monkeypatch.setattr(samples, "_TOKENS_IN_MEMORY", 12)
-    batch = Batch(Samples(oracle.np.arange(32), 4), range(8))
+    batch = TokenBatch(Samples(oracle.np.arange(32), 4), range(8))
     parts = [part.in_memory() for part in batch.readable_parts()]
     assert [row for part in parts for row in part.targets().tolist()] == batch.targets().tolist()
-    assert [part.token_count for part in parts] == [12, 12, 7]
+    assert [part.target_count for part in parts] == [12, 12, 7]
 
 
 FAILING_SCRIPT = """

@@ -13,7 +13,8 @@ from mpipe.data.batching.order import Position
 from mpipe.data.batching.permutation import permuted
 from mpipe.errors import UserError
 from mpipe.hardware.meter import on_host
-from mpipe.model.sequential.layers import Value, seed_all, tensors_of
+from mpipe.model.sequential.layers import seed_all
+from mpipe.model.unit import MicroBatch, Value, tensors_of
 from mpipe.utils.seeds import derive_seed
 
 MOST_SCANNED = 2048
@@ -38,32 +39,36 @@ class Draw(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batches:
-    """What `Batch` is to tokens. The plan counts each batch as a sample, and the logs each sample as a token."""
+class CollatedBatch:
+    """A `Batch` of a user's batches. The plan counts each of those as a sample, and their samples as targets."""
 
     data: Dataset
     collate: Collate | None
     indices: Sequence[Draw]
 
     @property
-    def token_count(self) -> int:
+    def target_count(self) -> int:
         return sum(len(draw.samples) for draw in self.indices)
 
-    def part(self, start: int, stop: int) -> "Batches":
-        return Batches(self.data, self.collate, self.indices[start:stop])
+    def micro_batch(self, seed: int) -> MicroBatch:
+        """Takes the seed of its place in the data instead, so a random branch is the same on any plan."""
+        return MicroBatch(self.load, self.target_count, self.indices[0].seed)
 
-    def in_memory(self) -> "Batches":
-        """A user's samples may be large, so the first stage loads them one batch at a time."""
+    def part(self, start: int, stop: int) -> "CollatedBatch":
+        return CollatedBatch(self.data, self.collate, self.indices[start:stop])
+
+    def in_memory(self) -> "CollatedBatch":
+        """Reads nothing. A user's samples may be large, so the first stage loads them one batch at a time."""
         return self
 
-    def readable_parts(self) -> list["Batches"]:
+    def readable_parts(self) -> list["CollatedBatch"]:
         return [self]
 
-    def cut(self, _: int) -> list["Batches"]:
+    def cut(self, size: int) -> list["CollatedBatch"]:
         return [self.part(index, index + 1) for index in range(len(self.indices))]
 
     def load(self) -> Pair:
-        """Seeded, so that a random crop is the same on any split and after a resume."""
+        """Reads and collates with a seed, so that a random crop is the same on any split and after a resume."""
         (draw,) = self.indices
         with on_host():
             seed_all(derive_seed(draw.seed, "data"))
@@ -102,22 +107,22 @@ class CollatedFeed:
         self._length = len(data) - drop_last * (len(data) % self.batch_size)
         if not self._length:
             raise UserError(f"The data has {len(data)} samples, so drop_last leaves no batch. Lower batch_size.")
-        self.validation: Batches | None = None
+        self.validation: CollatedBatch | None = None
         if valid is not None and len(valid) and not settings.dataset.disable_validation:
-            self.validation = Batches(valid, collate, self._draws(range(len(valid)), 0, 0))
+            self.validation = CollatedBatch(valid, collate, self._draws(range(len(valid)), 0, 0))
 
     @property
     def most_batches(self) -> int:
-        """In one update."""
+        """The most batches in one update."""
         return min(self._settings.most_batches_per_update, math.ceil(self._length / self.batch_size))
 
-    def take(self, position: Position) -> tuple[Batches, Position]:
+    def take(self, position: Position) -> tuple[CollatedBatch, Position]:
         epoch, total = position.epoch, self._length
         places = range(position.offset, min(position.offset + self._stride(epoch), total))
         seed = derive_seed(self._settings.common.seed, "order", epoch)
         draws = self._draws(permuted(places, len(self._data), seed) if self._shuffle else places, epoch, places.start)
         following = Position(epoch, places.stop) if places.stop < total else Position(epoch + 1)
-        return Batches(self._data, self._collate, draws), following
+        return CollatedBatch(self._data, self._collate, draws), following
 
     def updates_left(self, position: Position, last_epoch: int) -> int:
         if position.epoch > last_epoch:
@@ -129,19 +134,19 @@ class CollatedFeed:
         return left + self._updates(steady) * (last_epoch + 1 - steady)
 
     def examples(self) -> list[Pair]:
-        """To measure with: a batch of the largest samples in each data set, and a few as they come."""
+        """Returns what to measure with: a batch of the largest samples in each data set, and a few as they come."""
         batches = []
         for data in (self._data, *([self.validation.data] if self.validation else [])):
             scanned = permuted(range(min(len(data), MOST_SCANNED)), len(data), 0)
             with on_host():
                 seed_all(0)
                 by_size = sorted(scanned, key=lambda index: -_elements(data[index]))
-            batches.append(Batches(data, self._collate, [Draw(by_size[: self.batch_size], 0)]))
+            batches.append(CollatedBatch(data, self._collate, [Draw(by_size[: self.batch_size], 0)]))
         usual = permuted(range(min(len(self._data), _TRIED_BATCHES * self.batch_size)), len(self._data), 0)
         usual = usual[
             : len(usual) - -self._length % self.batch_size * (len(usual) < self._length)
         ]  # An epoch's short one.
-        batches += Batches(self._data, self._collate, self._draws(usual[: self._length], 0, 0)).cut(1)
+        batches += CollatedBatch(self._data, self._collate, self._draws(usual[: self._length], 0, 0)).cut(1)
         return [batch.load() for batch in batches]
 
     def _draws(self, samples: Sequence[int], epoch: int, offset: int) -> list[Draw]:

@@ -7,7 +7,7 @@ from mpipe.config.settings import Settings
 from mpipe.data.batching.block_samples import BlockSamples, FromStartToken, WithContext
 from mpipe.data.batching.blocks import Cutting, EvenBlocks, ItemBlocks
 from mpipe.data.batching.order import BatchShuffle, Position, Shuffle
-from mpipe.data.batching.samples import IGNORED, Batch, Samples, SampleSet
+from mpipe.data.batching.samples import IGNORED, Samples, SampleSet, TokenBatch
 from mpipe.data.store.streams import Corpus, Stream
 from mpipe.data.tokenize.dictionary import BOS
 from mpipe.errors import UserError
@@ -44,7 +44,7 @@ class TrainingFeed:
             self.notes += [f"Warning: training leaves out {cut.loss} of {stream}."] if cut.loss else []
         if cut.blocks:
             self.notes.append(self._describe_average(cut.blocks, self._shards[-1]))
-        self.validation: Batch | None = None
+        self.validation: TokenBatch | None = None
         if corpus.valid:
             stream = corpus.valid.shards[0]
             cut = _cut(stream, corpus, settings, size, positions, BOS)
@@ -54,7 +54,7 @@ class TrainingFeed:
                     "or raise tokens_per_sample."
                 )
             self.notes += [f"Warning: validation leaves out {cut.loss}."] if cut.loss else []
-            self.validation = Batch(cut.samples, range(len(cut.samples)))
+            self.validation = TokenBatch(cut.samples, range(len(cut.samples)))
 
     @property
     def longest(self) -> int:
@@ -66,7 +66,7 @@ class TrainingFeed:
         """In one update."""
         return max(shard.most_samples(self._stride(self._settings.most_batches_per_update)) for shard in self._shards)
 
-    def take(self, position: Position) -> tuple[Batch, Position]:
+    def take(self, position: Position) -> tuple[TokenBatch, Position]:
         """The update that starts at `position`, and the position after it."""
         count = self._stride(self._settings.batches_per_update(position.epoch))
         return self._shard(position.epoch).take(position, count)
@@ -113,7 +113,7 @@ class EvaluationFeed:
         self.notes = [f"Warning: the score leaves out {cut.loss}."] if cut.loss else []
         self.without_context = cut.samples
         samples = WithContext(cut.samples, window, total) if window else cut.samples
-        self.batch = Batch(samples, range(len(samples)))
+        self.batch = TokenBatch(samples, range(len(samples)))
         self.longest, self.most_samples = samples.longest, len(samples)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mpipe.config.settings import Dataset
 from mpipe.data.batching.blocks import ItemBlocks
 from mpipe.data.batching.permutation import permuted
-from mpipe.data.batching.samples import Batch, SampleSet
+from mpipe.data.batching.samples import SampleSet, TokenBatch
 from mpipe.utils.seeds import derive_seed
 
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
@@ -34,12 +34,12 @@ class Shuffle:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def take(self, position: Position, count: int) -> tuple[Batch, Position]:
+    def take(self, position: Position, count: int) -> tuple[TokenBatch, Position]:
         """The next `count`, or what is left of the epoch, and the position after them."""
         end = min(position.offset + count, len(self))
         drawn = permuted(range(position.offset, end), len(self), derive_seed(self._seed, "order", position.epoch))
         following = Position(position.epoch, end) if end < len(self) else Position(position.epoch + 1)
-        return Batch(self.samples, self._indices(drawn)), following
+        return TokenBatch(self.samples, self._indices(drawn)), following
 
     def most_samples(self, count: int) -> int:
         """That `take` can give for this `count`."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mpipe.data.store.streams import Stream
+from mpipe.model.unit import MicroBatch
 
 IGNORED = -100
 _TOKENS_IN_MEMORY = 2**19
@@ -27,7 +28,7 @@ class SampleSet(Protocol):
     def length(self, index: int) -> int: ...
 
     def scored(self, index: int) -> int:
-        """How many of its targets are not `IGNORED`."""
+        """Returns how many of its targets are not `IGNORED`."""
 
     def inputs(self, index: int) -> np.ndarray: ...
 
@@ -86,7 +87,7 @@ class _InMemory:
 
 
 @dataclass(frozen=True)
-class Batch:
+class TokenBatch:
     """Some samples, padded on the right to the longest. Causal attention keeps padding from the rest."""
 
     samples: SampleSet
@@ -97,7 +98,7 @@ class Batch:
         return len(self.indices), max(map(self.samples.length, self.indices))
 
     @cached_property
-    def token_count(self) -> int:
+    def target_count(self) -> int:
         return sum(map(self.samples.scored, self.indices))
 
     def inputs(self) -> Tensor:
@@ -106,20 +107,23 @@ class Batch:
     def targets(self) -> Tensor:
         return self._padded(self.samples.targets, IGNORED)
 
-    def part(self, start: int, stop: int) -> "Batch":
-        return Batch(self.samples, self.indices[start:stop])
+    def micro_batch(self, seed: int) -> MicroBatch:
+        return MicroBatch(self.inputs, self.target_count, seed, self.shape, self.targets)
 
-    def in_memory(self) -> "Batch":
+    def part(self, start: int, stop: int) -> "TokenBatch":
+        return TokenBatch(self.samples, self.indices[start:stop])
+
+    def in_memory(self) -> "TokenBatch":
         """Reads it now, so that no file can fail while other ranks wait for this one's transfers."""
-        return Batch(_InMemory(self.samples, self.indices), self.indices)
+        return TokenBatch(_InMemory(self.samples, self.indices), self.indices)
 
-    def readable_parts(self) -> list["Batch"]:
+    def readable_parts(self) -> list["TokenBatch"]:
         """Returns it in parts that are each small enough to hold in memory."""
         size = max(_TOKENS_IN_MEMORY // self.samples.longest, 1)
         return [self.part(start, start + size) for start in range(0, len(self.indices), size)]
 
-    def cut(self, size: int) -> list["Batch"]:
-        """Micro-batches of like lengths, longest first, each within the memory of `size` of the longest samples.
+    def cut(self, size: int) -> list["TokenBatch"]:
+        """Returns parts of like lengths, longest first, each within the memory of `size` of the longest samples.
 
         So short samples go more than `size` at a time, or a batch of sentences would leave a GPU idle.
         """
@@ -130,7 +134,7 @@ class Batch:
             room = size * longest // min(_ATTENTION_TILE * math.ceil(first / _ATTENTION_TILE), longest)
             candidates = enumerate(ordered[start : start + room])
             indices = [index for row, (length, index) in candidates if row < size or 2 * length > first]
-            batches.append(Batch(self.samples, indices))
+            batches.append(TokenBatch(self.samples, indices))
             start += len(indices)
         return batches
 

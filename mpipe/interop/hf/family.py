@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
 from mpipe.interop.naming import Naming
-from mpipe.model.decoder.architecture import Activation, Architecture
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.options import Activation
 
 Count = Annotated[int, Field(ge=1)]
 Layers = Annotated[int, Field(ge=1, le=512)]

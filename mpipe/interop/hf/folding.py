@@ -8,8 +8,9 @@ from torch import Tensor
 
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.positions import sinusoids
-from mpipe.model.decoder.weights import WeightSource
-from mpipe.model.spec import TOKEN_TABLE, TensorSpec, unit_tensors
+from mpipe.model.decoder.units import TOKEN_TABLE
+from mpipe.model.model import WeightSource
+from mpipe.model.spec import TensorSpec
 
 
 def folded_architecture(architecture: Architecture, length: int) -> Architecture:
@@ -33,7 +34,7 @@ class Folded:
             start, stop = rows.start + architecture.first_position, rows.stop + architecture.first_position
             if not architecture.learned_positions:
                 return sinusoids(torch.arange(start, stop), architecture.dim)
-            table = next(own for own in unit_tensors(architecture, "embed") if own.name == spec.name)
+            table = next(own for own in architecture.units["embed"].tensors if own.name == spec.name)
             return self.source.read(table, range(start, stop))
         values, scale = self.source.read(spec, rows), math.sqrt(architecture.dim)
         if architecture.scale_embedding and spec.name == TOKEN_TABLE:

@@ -15,7 +15,8 @@ from mpipe.interop.hf.family import (
     check_divides,
 )
 from mpipe.interop.naming import Naming
-from mpipe.model.decoder.architecture import Architecture, openai_gpt2
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.named import openai_gpt2
 
 MODULES = {
     "embed.tokens": "wte.weight",

@@ -16,7 +16,8 @@ from mpipe.interop.hf.family import (
     check_divides,
 )
 from mpipe.interop.naming import Naming
-from mpipe.model.decoder.architecture import Architecture, gpt_neo
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.named import gpt_neo
 
 _PROJECTIONS = {name: f"h.{{layer}}.attn.attention.{name}_proj.{{part}}" for name in ("q", "k", "v", "out")}
 

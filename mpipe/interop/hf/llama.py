@@ -6,7 +6,8 @@ from typing import Any, Literal
 from mpipe.interop.hf.family import Config, Count, Layers, Positive, Rate, check_divides
 from mpipe.interop.hf.rope import RopeParameters, rope_document
 from mpipe.interop.naming import Naming
-from mpipe.model.decoder.architecture import Architecture, llama
+from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.named import llama
 
 _MODULES = {
     "embed.tokens": "embed_tokens.weight",

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from mpipe.interop.hf.family import Count, Positive
-from mpipe.model.decoder.architecture import Rotary
+from mpipe.model.decoder.options import Rotary
 
 Theta = Annotated[float, Field(gt=1)]
 Whole = Annotated[float, Field(ge=1, le=1)]

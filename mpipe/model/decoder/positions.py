@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpipe.model.decoder.architecture import Rotary
+from mpipe.model.decoder.options import Rotary
 
 
 def sinusoids(rows: Tensor, dim: int) -> Tensor:
-    """fairseq's table: all the sines, then all the cosines, then a zero if the width is odd."""
+    """Returns fairseq's table: all the sines, then all the cosines, then a zero if the width is odd."""
     half = dim // 2
     frequencies = torch.exp(torch.arange(half, device=rows.device) * (-math.log(10000) / max(half - 1, 1)))
     angles = rows[:, None] * frequencies
@@ -32,7 +32,7 @@ class RotaryTable:
 
 
 def _frequencies(rotary: Rotary, size: int, device: torch.device) -> Tensor:
-    """Radians a token, for each pair of features."""
+    """Returns the radians per token of each pair of features."""
     pairs = torch.arange(size // 2, device=device)
     plain = 1 / rotary.theta ** (2 * pairs / size)
     if rotary.scaling in ("default", "linear"):
@@ -47,7 +47,7 @@ def _frequencies(rotary: Rotary, size: int, device: torch.device) -> Tensor:
 
 
 def _yarn_blend(rotary: Rotary, size: int) -> tuple[float, float]:
-    """The pairs at which slowing begins, and is full."""
+    """Returns the pairs at which slowing begins, and is full."""
     last, first = (size / 2 * math.log(rotary.original_context / (math.tau * n), rotary.theta) for n in rotary.turns)
     if rotary.truncate:
         first, last = math.floor(first), math.ceil(last)

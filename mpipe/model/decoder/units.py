@@ -1,41 +1,68 @@
-"""The four kinds of unit. Hidden states between them are [samples, length, dim]."""
+"""The decoder's types of unit. Hidden states between them are [samples, length, dim]."""
 
 import math
-from collections.abc import Callable, Iterable
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
+from mpipe.hardware.device import Device
 from mpipe.hardware.kernels import Kernels
-from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.lora import adapters_of
+from mpipe.model.decoder.options import DecoderOptions
 from mpipe.model.decoder.positions import RotaryTable, sinusoids
+from mpipe.model.kv_cache import KeyValueCache
 from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import Share, TensorSpec, adapters_of, kind_of, unit_tensors
+from mpipe.model.spec import Axis, Boundary, Matrix, Share, TensorSpec, UnitSpec
+from mpipe.model.unit import MicroBatch, Unit, Value
 from mpipe.ops.interface import Ops
 from mpipe.ops.linear import Adapter, Linear
 from mpipe.ops.residual import Mask
+from mpipe.utils.seeds import derive_seed
 
+TOKEN_TABLE = "embed.tokens"
 _UNSHARED = ParallelGroup()
 
 
-class Unit(nn.Module):
-    """One share of one unit. Its parameters start on `meta`, for the owner to fill."""
+class DecoderUnit(nn.Module, Unit):
+    """A type of unit defines `describe` and `forward`, and finds each of its tensors under the tensor's role."""
 
     def __init__(
-        self, name: str, architecture: Architecture, share: Share, kernels: Kernels, partners: ParallelGroup
+        self, spec: UnitSpec, options: DecoderOptions, share: Share, kernels: Kernels, group: ParallelGroup
     ) -> None:
         super().__init__()
-        self.name, self.architecture, self.ops, self.partners = name, architecture, Ops(kernels), partners
-        self.part, self.specs = share.of(kind_of(name)), unit_tensors(architecture, name)
-        for spec in self.specs:
-            self.bind(spec, nn.Parameter(torch.empty(self.shape_of(spec), device="meta"), spec.trained))
-        self._adapters = {spec.role: (spec.rows_each, list(adapters_of(architecture, spec))) for spec in self.specs}
+        self.spec, self.options, self.part, self.group = spec, options, share.along(spec.axis), group
+        self.ops = Ops(kernels)
+        self.deferred = self.ops.deferred
+        for tensor in spec.tensors:
+            self.bind(tensor, nn.Parameter(torch.empty(self.shape_of(tensor), device="meta"), tensor.trained))
 
-    def shape_of(self, spec: TensorSpec) -> tuple[int, ...]:
-        return (len(spec.rows(self.part)), *spec.shape[1:])
+    @classmethod
+    @abstractmethod
+    def describe(cls, options: DecoderOptions, name: str) -> UnitSpec:
+        """Returns the unit as it is when all of it learns."""
 
-    def bind(self, spec: TensorSpec, parameter: Tensor) -> None:
-        setattr(self, spec.role, parameter)
+    def bind(self, spec: TensorSpec, tensor: Tensor) -> None:
+        setattr(self, spec.role, tensor)
+
+    def run(self, value: Value, micro_batch: MicroBatch, device: Device, training: bool) -> Tensor:
+        assert isinstance(value, Tensor)
+        value.requires_grad_(training and self.spec.runs_backward and value.is_floating_point())
+        self.training = training
+        return self.decode(value, micro_batch.cache) if micro_batch.decodes else self._run(value, micro_batch, device)
+
+    def _run(self, x: Tensor, micro_batch: MicroBatch, device: Device) -> Tensor:
+        # Tensor-parallel ranks differ by their shares, since each drops attention to heads of its own.
+        device.generator.manual_seed(derive_seed(micro_batch.seed, self.name, self.part.start))
+        return self(x)
+
+    def decode(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
+        """Runs the tokens that follow those in the cache. With no cache, nothing came before them."""
+        return self(x)
 
     def dropout_mask(self, x: Tensor, rate: float, holders: ParallelGroup) -> Mask:
         if not (self.training and rate):
@@ -48,126 +75,200 @@ class Unit(nn.Module):
         return self._parameters.get(role)
 
 
-class Embedding(Unit):
+class Embedding(DecoderUnit):
     tokens: nn.Parameter
     positions: nn.Parameter
 
+    @classmethod
+    def describe(cls, options: DecoderOptions, name: str) -> UnitSpec:
+        dim = options.dim
+        tensors = [TensorSpec(TOKEN_TABLE, "tokens", (options.vocab_size, dim), rows_each=1, is_vocabulary=True)]
+        if options.learned_positions:
+            assert options.max_positions is not None
+            rows = options.first_position + options.max_positions
+            tensors.append(TensorSpec(f"{name}.positions", "positions", (rows, dim)))
+        drops = options.dropout > 0
+        return UnitSpec(name, name, tuple(tensors), output=Boundary(dim), axis="vocab", shares_dropout=drops)
+
     def forward(self, ids: Tensor, start: int = 0) -> Tensor:
-        """`start` tokens came before these."""
-        architecture = self.architecture
+        """Embeds tokens that `start` others came before."""
+        options = self.options
         hidden = self._look_up(ids.flatten()).unflatten(0, ids.shape)
-        if architecture.scale_embedding:
-            hidden = hidden * math.sqrt(architecture.dim)
-        rows = torch.arange(ids.shape[1], device=ids.device) + (architecture.first_position + start)
-        if architecture.learned_positions:
+        if options.scale_embedding:
+            hidden = hidden * math.sqrt(options.dim)
+        rows = torch.arange(ids.shape[1], device=ids.device) + (options.first_position + start)
+        if options.learned_positions:
             hidden = hidden + self.ops.lookup(rows, self.positions)
-        elif not architecture.rotary:
-            hidden = hidden + sinusoids(rows, architecture.dim).to(hidden.dtype)
-        return self.ops.dropout(hidden, self.dropout_mask(hidden, architecture.dropout, self.partners))
+        elif not options.rotary:
+            hidden = hidden + sinusoids(rows, options.dim).to(hidden.dtype)
+        return self.ops.dropout(hidden, self.dropout_mask(hidden, options.dropout, self.group))
+
+    def decode(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
+        return self(x, cache.position if cache else 0)
 
     def _look_up(self, ids: Tensor) -> Tensor:
-        if len(self.part) == self.architecture.vocab_size:
+        if len(self.part) == self.options.vocab_size:
             return self.ops.lookup(ids, self.tokens)
         rows = (ids - self.part.start).clamp_(0, len(self.part) - 1)
         here = rows + self.part.start == ids
-        return self.partners.all_reduce(self.ops.lookup(rows, self.tokens) * here[:, None])
+        return self.group.all_reduce(self.ops.lookup(rows, self.tokens) * here[:, None])
 
 
-class _NormedUnit(Unit):
+class _NormedUnit(DecoderUnit):
     norm_weight: nn.Parameter
 
+    @staticmethod
+    def describe_norm(options: DecoderOptions, name: str) -> list[TensorSpec]:
+        roles = {"norm_weight": 1.0, "norm_bias": 0.0} if options.norm == "layer" else {"norm_weight": 1.0}
+        return [TensorSpec(f"{name}.{role}", role, (options.dim,), initial_value=roles[role]) for role in roles]
+
     def norm(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.ops.norm(x, self.norm_weight, self.optional("norm_bias"), self.architecture.norm_eps)
+        return self.ops.norm(x, self.norm_weight, self.optional("norm_bias"), self.options.norm_eps)
 
     def share_input(self, hidden: Tensor, normed: bool) -> tuple[Tensor, Tensor]:
         """Returns the input of this rank's share and the residual stream, both as [tokens, dim]."""
         stream = hidden.flatten(0, 1)
         x, stream = self.norm(stream) if normed else (stream, stream)
-        return self.partners.copy_to_group(x), stream
+        return self.group.copy_to_group(x), stream
 
 
 class _HalfBlock(_NormedUnit):
     """A residual branch: a column-parallel layer, `mix`, a row-parallel layer. Its norm comes first, or last."""
 
+    @classmethod
+    def describe_branch(
+        cls,
+        options: DecoderOptions,
+        name: str,
+        axis: Axis,
+        heights: tuple[dict[str, int], dict[str, int]],
+        biases: tuple[bool, bool],
+    ) -> UnitSpec:
+        """Takes, for each of the two layers, the rows that its matrices have per head or column, and its bias."""
+        count, dim = options.kv_heads if axis == "kv_heads" else options.ffn_dim, options.dim
+
+        def linear(role: str, own: dict[str, int], *columns: int) -> TensorSpec:
+            edges = [0, *accumulate(own.values())]
+            matrices = tuple(Matrix(matrix, range(*rows)) for matrix, rows in zip(own, pairwise(edges)))
+            return TensorSpec(f"{name}.{role}", role, (count * edges[-1], *columns), edges[-1], matrices)
+
+        tensors = [*cls.describe_norm(options, name), linear("in_weight", heights[0], dim)]
+        if biases[0]:
+            tensors.append(linear("in_bias", heights[0]))
+        tensors.append(linear("out_weight", heights[1], dim))
+        if biases[1]:
+            tensors.append(TensorSpec(f"{name}.out_bias", "out_bias", (dim,)))
+        unit = UnitSpec(name, name.partition(".")[0], tuple(tensors), Boundary(dim), Boundary(dim), axis)
+        return replace(unit, can_recompute=True, can_stream=True, can_defer=True, shares_dropout=options.dropout > 0)
+
     def forward(self, hidden: Tensor, mix: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """`mix` takes the place of the unit's own."""
-        architecture = self.architecture
-        x, stream = self.share_input(hidden, architecture.pre_norm)
+        """Runs the branch, with `mix` in place of the unit's own if it is given."""
+        options = self.options
+        x, stream = self.share_input(hidden, options.pre_norm)
         x = self._linear("in_weight").column_parallel(x, self.optional("in_bias"))
         x = (mix or self.mix)(x.unflatten(0, hidden.shape[:2])).flatten(0, 1)
-        x = self.partners.all_reduce(self._linear("out_weight").row_parallel(x))
-        mask = self.dropout_mask(x, architecture.dropout, self.partners)
+        x = self.group.all_reduce(self._linear("out_weight").row_parallel(x))
+        mask = self.dropout_mask(x, options.dropout, self.group)
         x = self.ops.add_to_stream_(x, self.optional("out_bias"), mask, stream)
-        return (x if architecture.pre_norm else self.norm(x)[0]).view_as(hidden)
+        return (x if options.pre_norm else self.norm(x)[0]).view_as(hidden)
 
-    def mix(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def mix(self, x: Tensor) -> Tensor: ...
+
+    @cached_property
+    def _adapted(self) -> dict[str, list[tuple[str, str, range, int]]]:
+        """For each weight's role, its adapters' roles and their places among its rows."""
+        lora = self.options.lora if self.spec.runs_backward else None
+        return {
+            spec.role: [
+                (rows.role, columns.role, matrix.rows, spec.rows_each)
+                for matrix, rows, columns in (adapters_of(lora, spec) if lora else ())
+            ]
+            for spec in self.spec.tensors
+        }
 
     def _linear(self, role: str) -> Linear:
-        (period, specs), lora = self._adapters[role], self.architecture.lora
-        adapters = [
-            Adapter(getattr(self, rows.role), getattr(self, columns.role), matrix.rows, period)
-            for matrix, rows, columns in specs
-        ]
-        return self.ops.linear(getattr(self, role), adapters, lora.scale if lora else 1.0)
+        adapters = [Adapter(getattr(self, a), getattr(self, b), rows, each) for a, b, rows, each in self._adapted[role]]
+        return self.ops.linear(getattr(self, role), adapters, self.options.lora.scale if self.options.lora else 1.0)
 
 
 class Attention(_HalfBlock):
     rotary_table: RotaryTable | None = None
 
+    @classmethod
+    def describe(cls, options: DecoderOptions, name: str) -> UnitSpec:
+        # The input rows run head by head: the queries, key and value of head 0, then those of head 1.
+        size, queries = options.head_dim, options.queries_per_head * options.head_dim
+        heights = {"q": queries, "k": size, "v": size}, {"out": queries}
+        unit = cls.describe_branch(options, name, "kv_heads", heights, (options.qkv_bias, options.attention_out_bias))
+        window = options.window(int(name.partition(".")[2]))
+        return replace(unit, cost_key=f"attn_window_{window}" if window else "attn", cached_width=2 * size)
+
     @property
     def window(self) -> int | None:
-        return self.architecture.window(int(self.name.partition(".")[2]))
+        return self.options.window(int(self.name.partition(".")[2]))
 
     def mix(self, x: Tensor) -> Tensor:
         return self.attend(*self.split_heads(x, 0)).to(x.dtype)
 
+    def decode(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
+        return self(x, partial(self._attend_to_past, cache) if cache else None)
+
     def split_heads(self, x: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
         """Returns queries, keys and values as [samples, length, heads, head size], for the positions from `start`."""
-        if self.rotary_table is None:
-            share_rotary_table([self], 0, x.device)
+        if self.options.rotary and self.rotary_table is None:
+            self.rotary_table = RotaryTable(self.options.rotary, self.options.head_dim)
         table = self.rotary_table.between(start, start + x.shape[1], x.device) if self.rotary_table else None
-        by_head = x.unflatten(2, (len(self.part), self.architecture.queries_per_head + 2, -1))
+        by_head = x.unflatten(2, (len(self.part), self.options.queries_per_head + 2, -1))
         return self.ops.split_heads(by_head, self.optional("in_bias"), table)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        rate = self.architecture.attention_dropout if self.training else 0.0
-        return self.ops.attention(query, key, value, self.window, rate, None if self.architecture.scale_scores else 1.0)
+        rate = self.options.attention_dropout if self.training else 0.0
+        return self.ops.attention(query, key, value, self.window, rate, None if self.options.scale_scores else 1.0)
+
+    def _attend_to_past(self, cache: KeyValueCache, x: Tensor) -> Tensor:
+        query, key, value = self.split_heads(x, cache.position)
+        first = max(cache.position + 1 - self.window, 0) if self.window else 0
+        key, value = cache.extend(self.name, key, value, x.dtype)[:, :, first:].to(query.dtype)
+        return self.attend(query, key, value).to(x.dtype)
 
 
 class Mlp(_HalfBlock):
+    @classmethod
+    def describe(cls, options: DecoderOptions, name: str) -> UnitSpec:
+        inward = {"gate": 1, "up": 1} if options.activation == "swiglu" else {"up": 1}
+        return cls.describe_branch(options, name, "ffn", (inward, {"down": 1}), (options.mlp_bias, options.mlp_bias))
+
     def mix(self, x: Tensor) -> Tensor:
-        mixed = self.ops.activation(x.flatten(0, 1), self.optional("in_bias"), self.architecture.activation)
-        # Partners hold different columns, so each draws a mask of its own.
-        mask = self.dropout_mask(mixed, self.architecture.activation_dropout, _UNSHARED)
+        mixed = self.ops.activation(x.flatten(0, 1), self.optional("in_bias"), self.options.activation)
+        # Tensor-parallel ranks hold different columns, so each draws a mask of its own.
+        mask = self.dropout_mask(mixed, self.options.activation_dropout, _UNSHARED)
         return self.ops.dropout(mixed, mask).unflatten(0, x.shape[:2])
 
 
 class Head(_NormedUnit):
+    """It takes its gradients during the forward pass, so there is nothing to recompute."""
+
     weight: nn.Parameter
 
+    @classmethod
+    def describe(cls, options: DecoderOptions, name: str) -> UnitSpec:
+        shape, norm = (options.vocab_size, options.dim), cls.describe_norm(options, name) if options.final_norm else []
+        weight = TensorSpec(TOKEN_TABLE if options.tied else f"{name}.weight", "weight", shape, 1, is_vocabulary=True)
+        return UnitSpec(name, name, (*norm, weight), Boundary(options.dim), axis="vocab", chunks_loss=True)
+
     def forward(self, hidden: Tensor, targets: Tensor, loss_scale: float = 1.0) -> Tensor:
-        x, _ = self.share_input(hidden, self.architecture.final_norm)
-        return self.ops.loss(self.weight, self.part, self.partners)(x, targets.flatten(), loss_scale)
+        x, _ = self.share_input(hidden, self.options.final_norm)
+        return self.ops.loss(self.weight, self.part, self.group)(x, targets.flatten(), loss_scale)
+
+    def _run(self, x: Tensor, micro_batch: MicroBatch, device: Device) -> Tensor:
+        assert micro_batch.targets
+        return self(x, device.upload(micro_batch.targets()), micro_batch.loss_scale)
+
+    def decode(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
+        return self.logits(x[:, -1:])[:, 0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In fp32 over this share's vocabulary, for inference."""
-        x, _ = self.share_input(hidden, self.architecture.final_norm)
+        """Returns fp32 logits over this share's vocabulary, for inference."""
+        x, _ = self.share_input(hidden, self.options.final_norm)
         return self.ops.logits(x, self.weight).unflatten(0, hidden.shape[:2])
-
-
-def share_rotary_table(units: Iterable[object], length: int, device: torch.device) -> None:
-    """Gives the attention units one table, made now for so many positions. It grows if more are asked for."""
-    attention = [unit for unit in units if isinstance(unit, Attention)]
-    if attention and (rotary := attention[0].architecture.rotary):
-        table = RotaryTable(rotary, attention[0].architecture.head_dim)
-        table.between(0, length, device)
-        for unit in attention:
-            unit.rotary_table = table
-
-
-_CLASSES = {"embed": Embedding, "attn": Attention, "mlp": Mlp, "head": Head}
-
-
-def build_unit(name: str, architecture: Architecture, share: Share, kernels: Kernels, partners: ParallelGroup) -> Unit:
-    return _CLASSES[kind_of(name)](name, architecture, share, kernels, partners)

@@ -1,25 +1,21 @@
-"""Where weights come from, and the sources that draw, check and extend them."""
+"""The weight sources that draw, check and extend the decoder's weights."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from mpipe.errors import UserError
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.spec import TOKEN_TABLE, TensorSpec
+from mpipe.model.decoder.units import TOKEN_TABLE
+from mpipe.model.model import WeightSource
+from mpipe.model.spec import TensorSpec
 from mpipe.utils.seeds import derive_seed
 
 # Rows are drawn in blocks with a seed each, so a rank can draw its share without the rest.
 _BLOCK_ROWS = 256
 _PADDING_ROW = 1
-
-
-class WeightSource(Protocol):
-    def read(self, spec: TensorSpec, rows: range) -> Tensor:
-        """These rows of a parameter, on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +75,8 @@ class InitialWeights:
 
     def _fill(self, block: Tensor, spec: TensorSpec, generator: torch.Generator) -> None:
         architecture = self.architecture
-        if spec.role in ("norm_weight", "norm_bias"):
-            block.fill_(spec.role == "norm_weight")
+        if spec.initial_value is not None:
+            block.fill_(spec.initial_value)
         elif architecture.init in ("gpt2", "llama"):
             shrinks_with_depth = architecture.init == "gpt2" and spec.role == "out_weight"
             std = 0.02 / math.sqrt(2 * architecture.layers) if shrinks_with_depth else 0.02
@@ -92,7 +88,7 @@ class InitialWeights:
             block.uniform_(-bound, bound, generator=generator)
 
     def _uniform_bound(self, spec: TensorSpec) -> float:
-        """fairseq uses Xavier's rule for attention and leaves the rest at `nn.Linear`'s default."""
+        """Follows fairseq, which uses Xavier's rule for attention and leaves the rest at `nn.Linear`'s default."""
         dim = self.architecture.dim
         if self.architecture.init == "megatron":
             # Xavier's rule with the gain of a model-parallel run, whatever the split, since that is how
@@ -103,4 +99,4 @@ class InitialWeights:
             return (dim if spec.role.startswith("in") else self.architecture.ffn_dim) ** -0.5
         xavier = math.sqrt(3 / dim)
         bounds = {"in_weight": xavier / math.sqrt(2), "in_bias": dim**-0.5, "out_weight": xavier, "out_bias": 0.0}
-        return bounds[spec.role]
+        return bounds.get(spec.role, dim**-0.5)

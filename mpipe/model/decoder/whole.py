@@ -5,10 +5,8 @@ from torch import Tensor, nn
 
 from mpipe.hardware.kernels import Kernels
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.decoder.units import build_unit, share_rotary_table
-from mpipe.model.decoder.weights import WeightSource
+from mpipe.model.model import WeightSource
 from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import Share, unit_names
 
 
 class LanguageModel(nn.Module):
@@ -16,15 +14,15 @@ class LanguageModel(nn.Module):
 
     def __init__(self, architecture: Architecture, weights: WeightSource) -> None:
         super().__init__()
-        share, made = Share.whole(architecture), dict[str, nn.Parameter]()
-        units = [build_unit(name, architecture, share, Kernels(), ParallelGroup()) for name in unit_names(architecture)]
+        share, made = architecture.whole, dict[str, nn.Parameter]()
+        units = [architecture.build_unit(name, share, Kernels(), ParallelGroup()) for name in architecture.units]
         for unit in units:
-            for spec in unit.specs:
+            for spec in unit.spec.tensors:
                 if spec.name not in made:
                     values = weights.read(spec, range(spec.shape[0]))
                     made[spec.name] = nn.Parameter(values.to(torch.float32, copy=True).contiguous())
                 unit.bind(spec, made[spec.name])
-        share_rotary_table(units, 0, torch.device("cpu"))
+        architecture.share_tables(units, 0, torch.device("cpu"))
         self.units = nn.ModuleList(units)
 
     def forward(self, ids: Tensor) -> Tensor:

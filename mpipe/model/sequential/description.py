@@ -1,7 +1,11 @@
-"""A user's own layers as plain data, which is to them what `Architecture` is to the decoder."""
+"""A user's own layers as a `Model`. Checkpoints store these fields."""
 
+from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
+from typing import ClassVar
+
+from mpipe.model.model import Model
+from mpipe.model.spec import Boundary, TensorSpec, UnitSpec
 
 MOST_LAYERS = 256
 
@@ -35,35 +39,47 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class SequentialModel:
+class SequentialModel(Model):
+    """Each layer is a unit with a cost key of its own, and the last one also computes the loss."""
+
     layers: tuple[Layer, ...]
+    counted: ClassVar[str] = "samples"
+    is_static: ClassVar[bool] = False
+    cuts_batches: ClassVar[bool] = False
+    uses_autocast: ClassVar[bool] = True
 
     def __getitem__(self, unit: str) -> Layer:
         return self.layers[int(unit.partition(".")[2])]
 
-    @property
-    def units(self) -> list[str]:
-        """The last one also computes the loss."""
-        return [f"layer.{index}" for index in range(len(self.layers))]
+    def describe_units(self) -> list[UnitSpec]:
+        uses = Counter(held.name for layer in self.layers for held in layer.tensors)
+        return [
+            UnitSpec(
+                f"layer.{index}",
+                f"layer.{index}",
+                tuple(
+                    TensorSpec(held.name, "", held.shape or (1,), trained=held.trained, buffer_type=held.buffer_type)
+                    for held in layer.tensors
+                ),
+                Boundary(measured_bytes=layer.input_bytes),
+                Boundary(measured_bytes=layer.output_bytes),
+                can_recompute=not layer.keeps_state,
+                can_stream=bool(layer.tensors)
+                and not (layer.keeps_state or any(held.buffer_type or uses[held.name] > 1 for held in layer.tensors)),
+                keeps_state=layer.keeps_state,
+            )
+            for index, layer in enumerate(self.layers)
+        ]
 
     def describe(self, unit: str) -> str:
         return f"{unit} ({self[unit].kind})"
 
     def sharers(self, unit: str) -> list[str]:
-        """The other units that hold any of its tensors."""
+        """Returns the other units that hold any of its tensors."""
         return [other for held in self[unit].tensors for other in self.holders[held.name] if other != unit]
 
-    @cached_property
-    def holders(self) -> dict[str, list[str]]:
-        """By the name of each tensor."""
-        found: dict[str, list[str]] = {}
-        for unit, layer in zip(self.units, self.layers):
-            for held in layer.tensors:
-                found.setdefault(held.name, []).append(unit)
-        return found
-
     def check(self) -> None:
-        """For one that was read from a file."""
+        """Raises `ValueError` if layers that were read from a file make no model."""
         shapes = (held.shape for layer in self.layers for held in layer.tensors)
         if not 0 < len(self.layers) <= MOST_LAYERS or any(size < 1 for shape in shapes for size in shape):
             raise ValueError(f"the model must have 1 to {MOST_LAYERS} layers, and sizes above 0")

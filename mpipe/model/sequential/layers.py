@@ -17,22 +17,12 @@ from mpipe.model.sequential.description import MOST_LAYERS, Layer, ParameterSpec
 from mpipe.model.spec import TensorSpec
 from mpipe.utils.seeds import derive_seed
 
-Value = Tensor | tuple[Tensor, ...]
-"""What a layer takes and gives."""
 Loss = Callable[[Any, Any], Tensor]
 LayerList = nn.Sequential | Sequence[nn.Module | Callable[[], nn.Module]]
 
 
-def tensors_of(value: Value) -> tuple[Tensor, ...]:
-    return (value,) if isinstance(value, Tensor) else value
-
-
-def mapped(change: Callable[[Tensor], Tensor], value: Value) -> Value:
-    return change(value) if isinstance(value, Tensor) else tuple(map(change, value))
-
-
 def seed_all(seed: int) -> None:
-    """The generators that a layer or a data set might draw from on the host."""
+    """Seeds the generators that a layer or a data set might draw from on the host."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -62,11 +52,10 @@ class Layers:
         if not 0 < len(self._sources) <= MOST_LAYERS:
             raise UserError(f"There must be 1 to {MOST_LAYERS} layers. Group some in an nn.Sequential of their own.")
         self._known: dict[int, tuple[weakref.ref[Tensor], ParameterSpec]] = {}
-        self._latest: tuple[int, list[Tensor]] | None = None
         self.module_classes: list[str] = []
         """For each layer, the classes of the modules in it."""
-        self.stack = SequentialModel(tuple(map(self._describe, range(len(self._sources)))))
-        if not any(held.trained for layer in self.stack.layers for held in layer.tensors):
+        self.model = SequentialModel(tuple(map(self._describe, range(len(self._sources)))))
+        if not any(held.trained for layer in self.model.layers for held in layer.tensors):
             raise UserError("No layer has a parameter that requires a gradient.")
 
     def make(self, index: int) -> nn.Module:
@@ -80,8 +69,8 @@ class Layers:
         return made
 
     def around(self, index: int, tensors: Mapping[str, Tensor]) -> nn.Module:
-        """A copy of a layer that has these tensors, by their global names, in place of its own."""
-        module, layer = self.make(index), self.stack.layers[index]
+        """Returns a copy of a layer that has these tensors, by their global names, in place of its own."""
+        module, layer = self.make(index), self.model.layers[index]
         memo = {id(own): tensors[held.name] for (_, own), held in zip(_tensors(module), layer.tensors, strict=True)}
         for _, own in _tensors(module):
             if not memo[id(own)]._backward_hooks:
@@ -94,18 +83,6 @@ class Layers:
             return copy.deepcopy(module, memo)
         except (TypeError, RuntimeError) as error:
             raise UserError(f"layer.{index} ({layer.kind}) cannot be copied: {str(error).split('. ')[0]}.") from None
-
-    def read(self, spec: TensorSpec, rows: range) -> Tensor:
-        """The initial weights."""
-        index = int(spec.name.split(".")[1])
-        if self._latest is None or self._latest[0] != index:
-            self._latest = None
-            self._latest = (index, [tensor.detach() for _, tensor in _tensors(self.make(index))])
-        place = [held.name for held in self.stack.layers[index].tensors].index(spec.name)
-        return self._latest[1][place].cpu().reshape(spec.shape)[rows.start : rows.stop]
-
-    def forget(self) -> None:
-        self._latest = None
 
     def _describe(self, index: int) -> Layer:
         module, tensors = self.make(index), []
@@ -124,6 +101,20 @@ class Layers:
         self.module_classes.append(" ".join(type(each).__name__ for each in module.modules()))
         tracks = any(getattr(each, "track_running_stats", False) and each.training for each in module.modules())
         return Layer(type(module).__name__, tuple(tensors), keeps_state=tracks)
+
+
+class InitialLayerWeights:
+    """A weight source that keeps only the layer which was read last."""
+
+    def __init__(self, layers: Layers) -> None:
+        self._layers, self._latest = layers, dict[str, Tensor]()
+
+    def read(self, spec: TensorSpec, rows: range) -> Tensor:
+        if spec.name not in self._latest:
+            self._latest, index = {}, int(spec.name.split(".")[1])
+            pairs = zip(self._layers.model.layers[index].tensors, _tensors(self._layers.make(index)))
+            self._latest = {held.name: tensor.detach() for held, (_, tensor) in pairs}
+        return self._latest[spec.name].cpu().reshape(spec.shape)[rows.start : rows.stop]
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -9,30 +9,34 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from mpipe.errors import UserError
+from mpipe.hardware.device import Device
 from mpipe.hardware.meter import on_host
 from mpipe.model.sequential.description import SequentialModel
-from mpipe.model.sequential.layers import Layers, Loss, Value, generators_restored, mapped
-from mpipe.model.spec import TensorSpec, unit_tensors
+from mpipe.model.sequential.layers import Layers, Loss, generators_restored, seed_all
+from mpipe.model.spec import TensorSpec
+from mpipe.model.unit import MicroBatch, Unit, Value, mapped
+from mpipe.utils.seeds import derive_seed
 
 
-class LayerUnit:
-    """Its module is made once all of its tensors have been placed."""
+class LayerUnit(Unit):
+    """It takes and returns a pair of a value and the targets, so a batch is loaded once and nothing can part them.
 
-    part = range(1)
+    Its module is made once all of its tensors have been placed.
+    """
 
     def __init__(
-        self, name: str, stack: SequentialModel, layers: Layers, loss: Loss | None, dtype: torch.dtype
+        self, name: str, model: SequentialModel, layers: Layers, loss: Loss | None, dtype: torch.dtype
     ) -> None:
-        """`loss` is for the last layer, and `dtype` is that of autocast."""
-        self.name, self.layer, self.specs, self.loss = name, stack[name], unit_tensors(stack, name), loss
-        self._layers, self._dtype, self.description = layers, dtype, stack.describe(name)
+        """Only the last layer uses `loss`. `dtype` is that of autocast."""
+        self.spec, self.layer, self.description = model.units[name], model[name], model.describe(name)
+        self.layers, self._dtype, self.loss = layers, dtype, loss if name == list(model.units)[-1] else None
         self._tensors: dict[str, Tensor] = {}
         self._places: list[tuple[Tensor, Tensor]] = []
         self._module: nn.Module | None = None
         self._training = True
 
-    def shape_of(self, spec: TensorSpec) -> tuple[int, ...]:
-        return next(held.shape for held in self.layer.tensors if held.name == spec.name)
+    def shape_of(self, tensor: TensorSpec) -> tuple[int, ...]:
+        return next(held.shape for held in self.layer.tensors if held.name == tensor.name)
 
     def bind(self, spec: TensorSpec, tensor: Tensor) -> None:
         self._tensors[spec.name] = tensor
@@ -41,7 +45,16 @@ class LayerUnit:
     def parameters(self) -> Iterator[Tensor]:
         return (tensor for tensor in self._tensors.values() if tensor.requires_grad)
 
-    def __call__(self, value: Value, targets: Value, training: bool, device: torch.device) -> Value:
+    def run(self, value: Value, micro_batch: MicroBatch, device: Device, training: bool) -> Value:
+        (inputs, targets), seed = value, derive_seed(micro_batch.seed, self.name)
+        seed_all(seed)
+        device.generator.manual_seed(seed)
+        # Even a unit that is to be recomputed builds its graph, since that tells which outputs need gradients.
+        with torch.set_grad_enabled(training):
+            output = self.apply(inputs, targets, training, device.torch_device)
+            return mapped(lambda mean: mean * micro_batch.target_count, output) if self.loss else (output, targets)
+
+    def apply(self, value: Value, targets: Value, training: bool, device: torch.device) -> Value:
         module = self._make(device) if self._module is None else self._module
         if training != self._training:
             self._training = module.train(training).training
@@ -52,7 +65,7 @@ class LayerUnit:
         self._put_back()
         if self.loss:  # In fp32 and outside autocast, which refuses some losses.
             return self._checked_loss(self.loss(tree_map_only(Tensor, _widened, output), targets))
-        # A view of a weight would change under the later layers, once that is stepped or its berth refilled.
+        # A view of a weight would change under the later layers, once that is stepped or its prefetch buffer refilled.
         own = {place.untyped_storage().data_ptr() for _, place in self._places}
         return mapped(
             lambda each: each.clone() if each.untyped_storage().data_ptr() in own else each, self._checked(output)
@@ -60,7 +73,7 @@ class LayerUnit:
 
     def _make(self, device: torch.device) -> nn.Module:
         with on_host(), generators_restored():
-            self._module = self._layers.around(int(self.name.partition(".")[2]), self._tensors)
+            self._module = self.layers.around(int(self.name.partition(".")[2]), self._tensors)
         if isinstance(self.loss, nn.Module):  # It may hold class weights.
             self.loss = copy.deepcopy(self.loss).to(device)
         self._left_in_eval = [each for each in self._module.modules() if not each.training]
@@ -74,7 +87,7 @@ class LayerUnit:
         return self._module
 
     def _put_back(self) -> None:
-        """The optimizer and checkpoints look at fixed places, and a layer may have assigned a buffer or `.data`."""
+        """Copies a buffer or `.data` that the layer has assigned to where the optimizer and checkpoints look."""
         for owner, name, buffer in self._buffers:
             if (current := getattr(owner, name)) is not buffer:
                 buffer.data = current.detach().to(buffer.dtype)

@@ -8,15 +8,13 @@ from itertools import combinations
 from typing import NamedTuple
 
 from mpipe.config.settings import Precision
-from mpipe.model.sequential.description import SequentialModel
-from mpipe.model.spec import TOKEN_TABLE, runs_backward, unit_tensors
-from mpipe.optim.footprint import has_fused_step, scratch_bytes
-from mpipe.planner.cost.profile import ITEM_BYTES, Deferral, Link, Probe, Profile, UnitCost, Workload
-from mpipe.planner.cost.sorts import CostKey, example_of, kind_of_sort, sorts_of
-from mpipe.planner.plan import Shard
-
-DeviceGroup = tuple[Shard, ...]
-"""The ranks that would run a stage together, with their shares."""
+from mpipe.hardware.device import DTYPES
+from mpipe.model.spec import Boundary, CostKey
+from mpipe.model.storage import FP32
+from mpipe.planner.cost.profile import Deferral, Link, Probe, Profile, UnitCost
+from mpipe.planner.cost.workload import Workload
+from mpipe.planner.plan import DeviceGroup, Shard
+from mpipe.planner.schedule import Op
 
 # Scalars such as the running loss and the gradient norm's partial sums.
 _BOOKKEEPING_TENSORS, _BOOKKEEPING_BYTES = 8, 256
@@ -43,114 +41,127 @@ class State(NamedTuple):
         return State(*map(sum, zip(*([count * value for value in state] for state, count in counted))))
 
 
+class Activations(NamedTuple):
+    """The bytes that one micro-batch takes in one unit."""
+
+    held: int
+    """These stay from the forward pass until the backward pass."""
+    checkpointed: int
+    """These stay instead if the unit is recomputed."""
+    input: int
+    output: int
+    forward_peak: int
+    backward_peak: int
+
+    def waiting(self, kept: int) -> int:
+        """Returns what each other micro-batch of a group takes meanwhile, whether its turn is past or to come."""
+        return max(kept + self.output, self.input)
+
+
 class Costs:
     """Answers questions about one profile and workload, and remembers the answers."""
 
     def __init__(self, profile: Profile, workload: Workload) -> None:
-        self.profile, self.workload = profile, workload
+        self.profile, self.workload, self.model = profile, workload, workload.model
         self.unit_cost = cache(self._unit_cost)
+        self.activations = cache(self._activations)
         self.unit_state = cache(self._unit_state)
         self.unit_seconds = cache(self._unit_seconds)
-        self.slowest_link = cache(self._slowest_link)
-        self.widest_item = max(ITEM_BYTES[device.precision] for device in profile.devices)
         self.fetch_seconds = cache(self._fetch_seconds)
+        self.slowest_link = cache(self._slowest_link)
         self.host_room = cache(self._host_room)
         self.count = lru_cache(maxsize=4096)(self._count)
         self.scratch_bytes = cache(self._scratch_bytes)
         self.host_scratch_bytes = cache(self._host_scratch_bytes)
-        architecture = workload.architecture
-        self.sorts = sorts_of(architecture)
-        self.learning = {unit for unit in self.sorts if runs_backward(architecture, unit)}
-        self.stack = architecture if isinstance(architecture, SequentialModel) else None
-        self.shares_tied_matrix = not self.stack and workload.decoder.tied and architecture == workload.decoder.plain
         self.shared_tensors = cache(self._shared_tensors)
+        self.formats = cache(lambda rank: workload.formats(profile.devices[rank].precision))
+        self._widest = max((device.precision for device in profile.devices), key=lambda each: DTYPES[each].itemsize)
 
-    def _shared_tensors(self, sort: CostKey) -> frozenset[str]:
-        """Those of its tensors that other units hold too."""
-        if self.stack:
-            return frozenset(held.name for held in self.stack[sort].tensors if len(self.stack.holders[held.name]) > 1)
-        return frozenset([TOKEN_TABLE] * (self.workload.decoder.tied and sort in ("embed", "head")))
+    def _shared_tensors(self, key: CostKey) -> frozenset[str]:
+        """Returns those of a unit's tensors that other units hold too."""
+        names = (tensor.name for tensor in self.model.examples[key].tensors)
+        return frozenset(name for name in names if len(self.model.holders[name]) > 1)
 
     def _count(self, units: tuple[str, ...] | frozenset[str]) -> Counter[CostKey]:
-        return Counter(map(self.sorts.__getitem__, units))
+        specs = self.model.units
+        return Counter([specs[unit].cost_key for unit in units])
 
-    def _unit_cost(self, shard: Shard, sort: CostKey, size: int) -> UnitCost | None:
-        device, workload = self.profile.devices[shard.rank], self.workload
-        cost = device.cost(Probe.of(shard, sort, size))
-        if cost is None or not workload.keeps_keys or kind_of_sort(sort) != "attn":
+    def _unit_cost(self, shard: Shard, key: CostKey, size: int) -> UnitCost | None:
+        device, unit = self.profile.devices[shard.rank], self.model.examples[key]
+        cost = device.cost(probe := Probe.of(shard, unit, size))
+        if cost is None or not (self.workload.keeps_keys and unit.cached_width):
             return cost
-        elements = 2 * size * workload.tokens_per_sample * len(shard.share.kv_heads) * workload.decoder.head_dim
-        kept = elements * ITEM_BYTES[device.precision] + device.alignment
+        kept = self.sent_bytes(Boundary(probe.width * unit.cached_width), shard.rank, size) + device.alignment
         return UnitCost(*cost[:2], *(bytes_ + kept for bytes_ in cost[2:]))
 
-    def deferral(self, shard: Shard, sort: CostKey, size: int) -> Deferral | None:
-        return self.profile.devices[shard.rank].deferrals.get(Probe.of(shard, sort, size))
+    def _activations(self, shard: Shard, key: CostKey, size: int) -> Activations | None:
+        if (cost := self.unit_cost(shard, key, size)) is None:
+            return None
+        unit, (held, forward_peak, backward_peak) = self.model.examples[key], cost[2:]
+        taken, given = (self.sent_bytes(end, shard.rank, size) for end in (unit.input, unit.output))
+        if not unit.runs_backward:
+            return Activations(held, held, taken, given, forward_peak, 0)
+        return Activations(held, min(taken, held), taken, given, forward_peak, backward_peak)
+
+    def deferral(self, shard: Shard, key: CostKey, size: int) -> Deferral | None:
+        return self.profile.devices[shard.rank].deferrals.get(Probe.of(shard, self.model.examples[key], size))
 
     def _unit_state(
-        self, site: DeviceGroup, shard: Shard, sort: CostKey, state_share: float, present: frozenset[str] = frozenset()
+        self, group: DeviceGroup, shard: Shard, key: CostKey, state_share: float, present: frozenset[str] = frozenset()
     ) -> State:
-        """`present` has the shared tensors that an earlier unit on this rank has brought."""
-        device, workload = self.profile.devices[shard.rank], self.workload
-        gradient_item = ITEM_BYTES[workload.gradient_precision(device.precision)]
-
-        def aligned(size: int) -> int:
-            return -(-size // device.alignment) * device.alignment
-
-        states, part = [], shard.share.of(kind_of_sort(sort))
-        model, unit = (self.stack, sort) if self.stack else example_of(workload.decoder, sort)
-        for spec in unit_tensors(model, unit):
+        """Leaves out the shared tensors in `present`, which an earlier unit has brought to this rank."""
+        device, unit = self.profile.devices[shard.rank], self.model.examples[key]
+        states, part = [], shard.share.along(unit.axis)
+        for spec in unit.tensors:
             if spec.name in present:
                 continue
-            is_tied_copy = not spec.name.startswith(f"{unit}.")
-            rows = len(spec.rows(part))
-            owned = 0 if is_tied_copy or not spec.trained or not (spec.rows_each or shard == site[0]) else rows
+            rows = len(spec.rows(part)) if spec.trained else 0
+            owned = rows if unit.owns(spec) and (spec.rows_each or shard == group[0]) else 0
             if state_share < 1:  # `ownership` rounds to whole rows.
-                owned = min(owned, math.ceil(owned * state_share) + (len(site) > 1))
-            optimizer = sum(map(aligned, workload.optimizer_tensors(spec, owned, device.precision)))
+                owned = min(owned, math.ceil(owned * state_share) + (len(group) > 1))
             padded = spec.rows_in_memory(part, device.kernels.vocabulary_multiple)
-            weight = aligned(workload.weight_bytes(spec, padded, device.precision))
-            gradient = aligned(padded * spec.row_size * gradient_item) if spec.trained else 0
-            learning = rows * spec.row_size if spec.trained else 0
-            states.append((State(weight, gradient, optimizer, learning, owned * spec.row_size), 1))
-        return State.total(states) if states else State()
+            sizes = self.workload.tensor_bytes(spec, padded, owned, self.formats(shard.rank), device.alignment)
+            states.append((State(*sizes, rows * spec.row_size, owned * spec.row_size), 1))
+        return State.total(states)
 
-    def _unit_seconds(self, site: DeviceGroup, sort: CostKey, size: int) -> tuple[float, float]:
-        """Forward and backward, with the partners' meetings. Infinite if a rank cannot run its share."""
-        costs = [cost for shard in site if (cost := self.unit_cost(shard, sort, size))]
-        if len(costs) < len(site):
+    def _unit_seconds(self, group: DeviceGroup, key: CostKey, size: int) -> tuple[float, float]:
+        """Returns the forward and backward time, with all-reduces. Both are infinite if a rank cannot run its share."""
+        costs = [cost for shard in group if (cost := self.unit_cost(shard, key, size))]
+        if len(costs) < len(group):
             return math.inf, math.inf
         forward, backward = (max(cost.forward_seconds for cost in costs), max(cost.backward_seconds for cost in costs))
-        if len(site) == 1:
+        unit, ranks = self.model.examples[key], tuple(shard.rank for shard in group)
+        if len(group) == 1 or not unit.axis:
             return forward, backward
-        ranks = tuple(shard.rank for shard in site)
-        link, steps = self.slowest_link(ranks, ranks), 2 * (len(site) - 1)
-        devices = [self.profile.devices[rank] for rank in ranks]
-        # Partners meet in every unit, so each pass takes as long as whichever happens to be slower in it.
+        link, steps = self.slowest_link(ranks, ranks), 2 * (len(group) - 1)
+        devices, tokens = [self.profile.devices[rank] for rank in ranks], size * self.workload.tokens_per_sample
+
+        def all_reduce(boundary: Boundary) -> float:
+            ring = steps * link.seconds(self.sent_bytes(boundary, ranks[0], size) / len(group)) if any(boundary) else 0
+            return ring * _HOST_RING_FACTOR if any(device.is_cpu for device in devices) else ring
+
+        # The ranks meet in every unit, so each pass takes as long as whichever happens to be slower in it.
         lockstep = 1 + max(device.jitter for device in devices)
-        forward, backward = lockstep * forward, lockstep * backward
-        ring = steps * link.seconds(self.hidden_bytes(ranks[0], size) / len(site))
-        ring *= _HOST_RING_FACTOR if any(device.is_cpu for device in devices) else 1
-        ring_back = ring if backward else 0.0
-        if sort == "head":
-            chunks = math.ceil(
-                size * self.workload.tokens_per_sample / (site[0].loss_chunk or devices[0].kernels.loss_chunk)
-            )
-            return forward + 2 * chunks * steps * link.latency_seconds, backward + ring_back
-        mask = link.seconds(self.workload.hidden_elements(size)) if self.workload.decoder.dropout else 0.0
-        return forward + ring + mask, backward + (0.0 if sort == "embed" else ring_back)
+        forward = lockstep * forward + all_reduce(unit.output)
+        if unit.chunks_loss:
+            chunks = math.ceil(tokens / (group[0].loss_chunk or devices[0].kernels.loss_chunk))
+            forward += 2 * chunks * steps * link.latency_seconds
+        if unit.shares_dropout:
+            forward += link.seconds(tokens * unit.output.width)
+        return forward, backward and lockstep * backward + all_reduce(unit.input)
 
     def _fetch_seconds(
-        self, site: DeviceGroup, shard: Shard, sort: CostKey, size: int, group: int, is_recomputed: bool
+        self, group: DeviceGroup, shard: Shard, key: CostKey, size: int, micro_batches: int, is_recomputed: bool
     ) -> tuple[float, float]:
-        """What streaming a unit adds to a group's forward and backward pass. A card copies while it computes."""
-        device, state = self.profile.devices[shard.rank], self.unit_state(site, shard, sort, 1.0)
-        forward, backward = self.unit_seconds(site, sort, size)
+        """Returns how long a forward and a backward pass wait for a streamed unit. A card copies while it computes."""
+        device, state = self.profile.devices[shard.rank], self.unit_state(group, shard, key, 1.0)
+        forward, backward = self.unit_seconds(group, key, size)
         if device.host is None or math.isinf(forward):
             return 0.0, 0.0
-        moved = (state.weight_bytes, (state.weight_bytes + 2 * state.gradient_bytes) * (backward > 0))
+        moved = (state.weight_bytes, state.weight_bytes + 2 * state.gradient_bytes if backward else 0)
         onward, back = (
-            max(size / device.host.copy_bytes_per_second - (0.0 if device.is_cpu else group * busy), 0.0)
-            for size, busy in zip(moved, (forward, backward + is_recomputed * forward))
+            max(copied / device.host.copy_bytes_per_second - (0.0 if device.is_cpu else micro_batches * busy), 0.0)
+            for copied, busy in zip(moved, (forward, backward + forward if is_recomputed else backward))
         )
         return onward, back
 
@@ -159,102 +170,55 @@ class Costs:
         links = [self.profile.link(*pair) for pair in pairs]
         return Link(max(link.latency_seconds for link in links), min(link.bytes_per_second for link in links))
 
-    def hidden_bytes(self, rank: int, size: int) -> int:
-        return self.workload.hidden_elements(size) * ITEM_BYTES[self.profile.devices[rank].precision]
+    def sent_bytes(self, boundary: Boundary, rank: int, size: int) -> int:
+        return self.workload.boundary_bytes(boundary, size, self.profile.devices[rank].precision)
 
-    def send_seconds(
-        self, source: DeviceGroup, destination: DeviceGroup, size: int, before: str | None = None
-    ) -> float:
-        """Across the cut `before` a unit, or the cheapest cut. Hidden states travel in the sender's type."""
-        if self.stack:
-            sent = size * (self.stack[before].input_bytes if before else 0)
-        else:
-            sent = self.hidden_bytes(source[0].rank, size)
-        copies = math.ceil(len(destination) / len(source))
+    def arriving_bytes(self, boundary: Boundary, size: int) -> int:
+        """Returns the most that a message can take, since it travels in the sender's type."""
+        return self.workload.boundary_bytes(boundary, size, self._widest)
+
+    def send_seconds(self, source: DeviceGroup, destination: DeviceGroup, size: int, boundary: Boundary) -> float:
+        sent = math.ceil(len(destination) / len(source)) * self.sent_bytes(boundary, source[0].rank, size)
         return max(
-            self.profile.link(source[index % len(source)].rank, shard.rank).seconds(copies * sent)
+            self.profile.link(source[index % len(source)].rank, shard.rank).seconds(sent)
             for index, shard in enumerate(destination)
         )
 
     def fixed_bytes(self, rank: int) -> int:
         device = self.profile.devices[rank]
         bookkeeping = _BOOKKEEPING_TENSORS * max(device.alignment, _BOOKKEEPING_BYTES)
-        return device.fixed_bytes + bookkeeping + self.workload.rotary_table_bytes
+        return device.fixed_bytes + bookkeeping + self.model.table_bytes(self.workload.tokens_per_sample)
 
-    def step_bytes(self, rank: int, updated: Iterable[CostKey], shares_parameters: bool) -> int:
-        """Scratch space after the last backward pass, when no activations are left. `updated`: on the device."""
+    def update_bytes(self, rank: int, updated: Iterable[CostKey], exchanges: bool) -> dict[Op, int]:
+        """Returns the scratch of each action of the update. `updated` has the units that the device itself steps."""
         device, workload = self.profile.devices[rank], self.workload
-        chunk = workload.chunk_elements(device.chunk_elements)
-        norm = chunk * (workload.gradient_precision(device.precision) != "fp32")  # It widens a quarter of a chunk.
-        updated = () if has_fused_step(workload.optimizer, device.kernels.fused) else updated
-        updates = (self.scratch_bytes(sort, device.precision, chunk, device.alignment) for sort in updated)
-        return max(norm, 4 * workload.bucket_elements * shares_parameters, *updates)
+        chunk, bucket = workload.chunk_elements(device.chunk_elements), FP32.nbytes(workload.bucket_elements)
+        unfused = () if workload.rule.kernel in device.kernels.fused else updated
+        steps = (self.scratch_bytes(key, device.precision, chunk, device.alignment) for key in unfused)
+        return {
+            Op.REDUCE_GRADIENTS: bucket if exchanges else 0,
+            Op.GRADIENT_NORM: 0 if self.formats(rank).gradient == FP32 else chunk,  # It widens a quarter of a chunk.
+            Op.OPTIMIZER_STEP: max(steps, default=0),
+            Op.BROADCAST_WEIGHTS: bucket if exchanges else 0,
+        }
 
-    def _scratch_bytes(self, sort: CostKey, precision: Precision, chunk: int, alignment: int) -> int:
-        workload = self.workload
-        model, unit = (self.stack, sort) if self.stack else example_of(workload.decoder, sort)
-        owned = (spec for spec in unit_tensors(model, unit) if spec.trained and spec.name.startswith(f"{unit}."))
-        is_narrow = workload.master_precision(precision) != "fp32"
-        return max((scratch_bytes(workload.optimizer, spec, is_narrow, chunk, alignment) for spec in owned), default=0)
+    def _scratch_bytes(self, key: CostKey, precision: Precision, chunk: int, alignment: int) -> int:
+        unit, is_narrow = self.model.examples[key], self.workload.formats(precision).master != FP32
+        owned = (spec for spec in unit.tensors if spec.trained and unit.owns(spec))
+        return max((self.workload.rule.scratch_bytes(spec, is_narrow, chunk, alignment) for spec in owned), default=0)
 
     def staging_bytes(self, rank: int) -> int:
-        """The two buffers through which offloaded parameters are updated."""
-        precision = self.profile.devices[rank].precision
-        each = (
-            ITEM_BYTES[self.workload.weight_precision(precision)]
-            + ITEM_BYTES[self.workload.gradient_precision(precision)]
-        )
-        return 2 * each * self.workload.staging_elements
+        """Returns the size of the two buffers through which offloaded parameters are updated."""
+        formats, elements = self.formats(rank), self.workload.staging_elements
+        return 2 * (formats.weight.nbytes(elements) + formats.gradient.nbytes(elements))
 
     def _host_scratch_bytes(self, rank: int) -> int:
         precision, chunk = self.profile.devices[rank].precision, self.workload.host_chunk_elements
-        return max(self.scratch_bytes(sort, precision, chunk, 1) for sort in set(self.sorts.values()))
+        return max(self.scratch_bytes(key, precision, chunk, 1) for key in self.model.examples)
 
     def _host_room(self, machine: int) -> int:
-        """What is left for offloading. Each worker needs its process, and a tensor's room for loading."""
+        """Returns what is left for offloading. Each worker needs its process, and a tensor's room for loading."""
         devices = [device for device in self.profile.devices if device.machine == machine]
-        taken = sum(device.process_bytes + device.is_cpu * device.budget_bytes for device in devices)
-        return max(
-            self.profile.host_memory.get(machine, 0) - taken - 4 * self.workload.largest_tensor * len(devices), 0
-        )
-
-    @staticmethod
-    def waiting_bytes(sort: CostKey, kept: int, hidden: int) -> int:
-        """For each other micro-batch of a group, while a unit that keeps so much runs one of them."""
-        return max(kept, hidden) if sort == "head" else kept + hidden
-
-    def layer_bytes(self, shard: Shard, unit: str, group: int) -> tuple[int, int, int]:
-        """For a batch in one of a user's layers: what is held, what is held if it is recomputed, and temporaries."""
-        cost = self.unit_cost(shard, unit, 1)
-        assert cost and self.stack
-        layer = self.stack[unit]
-        waiting = (group - 1) * (layer.input_bytes + layer.output_bytes)
-        kept = min(layer.input_bytes, cost.held_bytes)
-        return cost.held_bytes, kept, max(cost[3:]) - kept + waiting
-
-    def layer_buffer_bytes(self, first: str, last: str, in_flight: int, group: int) -> int:
-        """Outputs until their gradients return, and one message each way at either end."""
-        assert self.stack
-        before, after = first != "layer.0", self.stack[last] is not self.stack.layers[-1]
-        return group * (
-            2 * before * self.stack[first].input_bytes + (in_flight + 1) * after * self.stack[last].output_bytes
-        )
-
-    def buffer_bytes(self, rank: int, size: int, overlap: bool, *, refills: bool, reaches_lead: bool) -> "Buffers":
-        """`refills`: forward passes follow the first backward one. `reaches_lead`: the warm-up is whole."""
-        sent = self.hidden_bytes(rank, size)
-        prefetched = self.workload.hidden_elements(size) * self.widest_item if overlap else 0
-        return Buffers(sent, sent * refills, prefetched * reaches_lead, prefetched * refills)
-
-
-class Buffers(NamedTuple):
-    """What the schedule keeps for transfers, on a stage that has a neighbour on that side."""
-
-    output: int
-    """For each micro-batch in flight, until its gradient returns."""
-    gradient_out: int
-    """During a forward pass, on its way to the previous stage."""
-    gradient_in: int
-    """During a forward pass, arriving from the next stage."""
-    input_in: int
-    """During a backward pass, arriving from the previous stage."""
+        taken = sum(device.process_bytes + (device.budget_bytes if device.is_cpu else 0) for device in devices)
+        loading = len(devices) * FP32.nbytes(self.model.largest_tensor)
+        return max(self.profile.host_memory.get(machine, 0) - taken - loading, 0)

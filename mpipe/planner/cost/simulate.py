@@ -1,29 +1,59 @@
-"""Times a pipeline by replaying the very actions that the executor runs."""
+"""Replays the very actions that the executor runs, in seconds and in bytes. Every prediction comes from here."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from mpipe.planner.schedule import PASSES, Action, Op, lead, training_actions
+from mpipe.planner.schedule import EVERY_STAGE, UPDATE, Action, Op, Schedule
+
+_FORWARD, _BACKWARD, _WEIGHTS = Op.FORWARD, Op.BACKWARD, Op.WEIGHTS
+_SEND_OUTPUT, _SEND_GRADIENT = Op.SEND_OUTPUT, Op.SEND_GRADIENT
 
 
 class StageTimes(NamedTuple):
-    """Seconds for one micro-batch."""
+    """The seconds that one group of micro-batches takes in one stage."""
 
-    lane: int
-    """Stages in one lane share their ranks, and so take turns."""
     forward: float
     backward: float
-    send_output: float
-    send_gradient: float
+    send_output: float = 0.0
+    send_gradient: float = 0.0
     weights: float = 0.0
-    """What it takes out of the backward pass, if it defers any."""
-    deferred: int = 0
+    """This much of the backward pass is deferred."""
+    fetch_for_forward: float = 0.0
+    fetch_for_backward: float = 0.0
+    """These two are the parts of the copies that compute does not hide."""
 
-    def of(self, op: Op) -> float:
-        return self.forward if op is Op.FORWARD else self.weights if op is Op.WEIGHTS else self.backward - self.weights
+    @property
+    def busy(self) -> float:
+        return self.forward + self.backward + self.fetch_for_forward + self.fetch_for_backward
+
+
+class Moment(NamedTuple):
+    """The bytes that a rank holds beyond its state."""
+
+    total: int
+    transient: int
+    """This much of the total is temporaries of the action in progress."""
+
+
+class StageBytes(NamedTuple):
+    """The bytes that one group of micro-batches takes on one rank of a stage."""
+
+    forward: Moment
+    backward: Moment
+    """These two are the peaks of the passes, which include what the pass was given."""
+    saved: int
+    """These stay from the forward pass until the backward pass."""
+    deferred: int
+    """These stay from the backward pass until the weight gradients are computed."""
+    weights_scratch: int
+    sent_output: int
+    sent_gradient: int
+    arriving_input: int
+    arriving_gradient: int
+    """These four are 0 where no such message travels."""
 
 
 class Span(NamedTuple):
@@ -40,62 +70,109 @@ def busy_seconds(spans: Sequence[Span]) -> float:
     return sum(span.stop - span.start for span in spans)
 
 
-def pipeline_spans(stages: Sequence[StageTimes], micro_batches: int, overlap: bool) -> list[Span]:
+def pipeline_spans(schedule: Schedule, stages: Sequence[StageTimes], groups: int) -> list[Span]:
     spans: list[Span] = []
-    _replay(stages, _actions(tuple(stage.deferred for stage in stages), micro_batches, overlap), spans)
+    replay_seconds(schedule, stages, groups, spans)
     return spans
 
 
-def pipeline_seconds(stages: Sequence[StageTimes], micro_batches: int, overlap: bool) -> float:
-    """From the first forward pass to the last gradient."""
-    return _pipeline_seconds(tuple(stages), micro_batches, overlap)
-
-
 @lru_cache(maxsize=256)  # A search changes one replica at a time.
-def _pipeline_seconds(stages: tuple[StageTimes, ...], micro_batches: int, overlap: bool) -> float:
-    deferred = tuple(stage.deferred for stage in stages)
-    settled = 2 * lead(len(stages) - 1, overlap) + 8 + max(deferred)
-    if micro_batches <= 2 * settled:
-        return _replay(stages, _actions(deferred, micro_batches, overlap))
-    # By then the pipeline repeats itself, and each further micro-batch adds the same time.
-    short, long = (_replay(stages, _actions(deferred, count, overlap)) for count in (settled, 2 * settled))
+def pipeline_seconds(schedule: Schedule, stages: tuple[StageTimes, ...], groups: int) -> float:
+    """Returns the time from the first forward pass to the last gradient."""
+    settled = schedule.settled + 8
+    if groups <= 2 * settled:
+        return replay_seconds(schedule, stages, groups)
+    # Each further group adds the same time.
+    short, long = (replay_seconds(schedule, stages, count) for count in (settled, 2 * settled))
     loads: dict[int, float] = defaultdict(float)
-    for stage in stages:
-        loads[stage.lane] += stage.forward + stage.backward
-    return long + (micro_batches - 2 * settled) * max((long - short) / settled, *loads.values())
+    for lane, stage in zip(schedule.lanes, stages):
+        loads[lane] += stage.busy
+    return long + (groups - 2 * settled) * max((long - short) / settled, *loads.values())
 
 
-@lru_cache(maxsize=64)
-def _actions(deferred: tuple[int, ...], micro_batches: int, overlap: bool) -> tuple[Action, ...]:
-    return tuple(training_actions(len(deferred), micro_batches, overlap, deferred))
+def seconds_of_update(pipelines: Sequence[float], actions: Mapping[Op, Mapping[object, float]]) -> float:
+    """Adds the update's actions to the replicas' pipelines. Each waits for the busiest device or link of the last."""
+    return max(pipelines) + sum(max(actions.get(op, {}).values(), default=0.0) for op in UPDATE)
 
 
-def _replay(stages: Sequence[StageTimes], actions: Sequence[Action], spans: list[Span] | None = None) -> float:
-    clock: dict[int, float] = defaultdict(float)
+def replay_seconds(
+    schedule: Schedule, stages: Sequence[StageTimes], groups: int, spans: list[Span] | None = None
+) -> float:
+    lanes, clock = schedule.lanes, [0.0] * len(stages)
     # A pair of ranks has one stream, on which transfers in both directions queue.
-    pairs = [{one.lane, other.lane} for one, other in pairwise(stages)]
+    pairs = [set(pair) for pair in pairwise(lanes)]
     links, link_free = [pairs.index(pair) for pair in pairs], [0.0] * len(stages)
     outputs_arrive: dict[tuple[int, int], float] = {}
     gradients_arrive: dict[tuple[int, int], float] = {}
-    for op, index, micro_batch in actions:
-        stage = stages[index]
-        now = clock[stage.lane]
-        if op is Op.FORWARD:
-            clock[stage.lane] = max(now, outputs_arrive.get((index - 1, micro_batch), 0.0)) + stage.forward
-        elif op is Op.BACKWARD:
-            start = max(now, gradients_arrive.get((index + 1, micro_batch), 0.0))
-            clock[stage.lane] = start + stage.backward - stage.weights
-        elif op is Op.WEIGHTS:
-            clock[stage.lane] = now + stage.weights
-        elif op is Op.SEND_OUTPUT:
-            start = max(now, clock[stages[index + 1].lane], link_free[links[index]])
-            outputs_arrive[index, micro_batch] = link_free[links[index]] = start + stage.send_output
-        elif op is Op.SEND_GRADIENT:
-            start = max(now, clock[stages[index - 1].lane], link_free[links[index - 1]])
-            gradients_arrive[index, micro_batch] = link_free[links[index - 1]] = start + stage.send_gradient
+    stalls: dict[tuple[Op, int, int], float] = {}
+    for op, index, group in _actions(schedule, groups)[: -len(UPDATE)]:
+        stage, lane = stages[index], lanes[index]
+        now = clock[lane]
+        if op is _FORWARD:
+            start, seconds = max(now, outputs_arrive.get((index - 1, group), 0.0)), stage.forward
+        elif op is _BACKWARD:
+            start, seconds = max(now, gradients_arrive.get((index + 1, group), 0.0)), stage.backward - stage.weights
+        elif op is _WEIGHTS:
+            start, seconds = now, stage.weights
         else:
-            arrivals = outputs_arrive if op is Op.RELEASE_OUTPUT else gradients_arrive
-            clock[stage.lane] = max(now, arrivals[index, micro_batch])
-        if spans is not None and op in PASSES:
-            spans.append(Span(index, micro_batch, op, clock[stage.lane] - stage.of(op), clock[stage.lane]))
-    return max(clock.values(), default=0.0)
+            if op is _SEND_OUTPUT or op is _SEND_GRADIENT:
+                if op is _SEND_OUTPUT:
+                    peer, link, arrivals, seconds = lanes[index + 1], links[index], outputs_arrive, stage.send_output
+                else:
+                    peer, link = lanes[index - 1], links[index - 1]
+                    arrivals, seconds = gradients_arrive, stage.send_gradient
+                arrivals[index, group] = link_free[link] = max(now, clock[peer], link_free[link]) + seconds
+                if schedule.sends_shapes:
+                    clock[peer] = max(clock[peer], now)
+            elif op is Op.RELEASE_OUTPUT:
+                clock[lane] = max(now, outputs_arrive[index, group])
+            elif op is Op.RELEASE_GRADIENT:
+                clock[lane] = max(now, gradients_arrive[index, group])
+            elif op is Op.FETCH_FOR_FORWARD:
+                stalls[_FORWARD, index, group] = stage.fetch_for_forward
+            else:
+                stalls[_BACKWARD, index, group] = stage.fetch_for_backward
+            continue
+        clock[lane] = start + seconds + (stalls.pop((op, index, group), 0.0) if stalls else 0.0)
+        if spans is not None:
+            spans.append(Span(index, group, op, start, clock[lane]))
+    return max(clock)
+
+
+def replay_bytes(schedule: Schedule, own: Mapping[int, StageBytes], groups: int, update: Mapping[Op, int]) -> Moment:
+    """Returns the fullest moment of a rank that has these stages, and takes so much scratch in the update's actions."""
+    held, fullest = 0, Moment(0, 0)
+    for action in _actions_by_lane(schedule, min(groups, schedule.settled))[min(own)]:
+        op, stage, freed, during, kept = action.op, own.get(action.stage), 0, Moment(0, 0), 0
+        if op in UPDATE:
+            during = Moment(update[op], update[op])
+        elif stage is None:
+            kept = own[action.peer].arriving_input if op is _SEND_OUTPUT else own[action.peer].arriving_gradient
+        elif op is _FORWARD:
+            freed, during, kept = stage.arriving_input, stage.forward, stage.saved + stage.sent_output
+        elif op is _BACKWARD:
+            freed, during = stage.saved + stage.arriving_gradient, stage.backward
+            kept = stage.deferred + stage.sent_gradient
+        elif op is _WEIGHTS:
+            freed, during = stage.deferred, Moment(stage.deferred + stage.weights_scratch, stage.weights_scratch)
+        elif op in (Op.RELEASE_OUTPUT, Op.RELEASE_GRADIENT):
+            freed = stage.sent_output if op is Op.RELEASE_OUTPUT else stage.sent_gradient
+        if (total := held - freed + max(during.total, kept)) > fullest.total:
+            fullest = Moment(total, during.transient)
+        held += kept - freed
+    return fullest
+
+
+@lru_cache(maxsize=64)
+def _actions(schedule: Schedule, groups: int) -> list[Action]:
+    return schedule.training(groups)
+
+
+@lru_cache(maxsize=64)
+def _actions_by_lane(schedule: Schedule, groups: int) -> dict[int, list[Action]]:
+    lanes = schedule.lanes
+    by_lane: dict[int, list[Action]] = {lane: [] for lane in lanes}
+    for action in schedule.training(groups):
+        for lane in by_lane if action.stage == EVERY_STAGE else {lanes[action.stage], lanes[action.peer]}:
+            by_lane[lane].append(action)
+    return by_lane

@@ -1,7 +1,7 @@
-"""Branch and bound over the choice of sites, their order and the cuts between them.
+"""Branch and bound over the choice of device groups, their order and the cuts between them.
 
 No update is shorter than the time a micro-batch takes to reach some stage and return from it, plus all of
-that stage's own work. The least such bound for "these sites take the units from here on" has an exact
+that stage's own work. The least such bound for "these device groups take the units from here on" has an exact
 recurrence. It steers each dive to a promising pipeline, which the simulator then times, and it rules out
 the branches that cannot beat the best so far.
 """
@@ -16,43 +16,43 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpipe.planner.cost.costs import Costs, DeviceGroup
-from mpipe.planner.cost.sorts import count_sorts
-from mpipe.planner.plan import Replica
+from mpipe.model.spec import Boundary
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.plan import DeviceGroup, Replica
 from mpipe.planner.schedule import lead
 from mpipe.planner.search.runs import Runs
-from mpipe.planner.search.stack_table import StackRuns, StackTable
 from mpipe.planner.search.stage_table import Pace, StageTable
 
-# Up to this many subsets of the sites, every order is open. Beyond, a few sensible orders are.
+# Up to this many subsets of the device groups, every order is open. Beyond, a few sensible orders are.
 _MOST_SUBSETS = 256
 
-Table = StageTable | StackTable
 Remaining = tuple[int, ...]
-"""The classes of the sites that are still to be placed."""
+"""The classes of the device groups that are still to be placed."""
 
 
-def likeness(site: DeviceGroup, costs: Costs) -> Hashable:
-    """Equal for sites that compute and hold exactly the same."""
-    devices = [costs.profile.devices[shard.rank] for shard in site]
-    widths = [tuple(map(len, shard.share)) for shard in site]
+def likeness(device_group: DeviceGroup, costs: Costs) -> Hashable:
+    """Returns a value that is equal for device groups that compute and hold exactly the same."""
+    devices = [costs.profile.devices[shard.rank] for shard in device_group]
+    widths = [tuple(map(len, shard.share)) for shard in device_group]
     machines = [device.machine - devices[0].machine for device in devices]
     return tuple(zip((id(d.costs) for d in devices), (d.budget_bytes for d in devices), widths, machines))
 
 
-def whole_model_seconds(site: DeviceGroup, costs: Costs, size: int) -> float:
-    counts = count_sorts(costs.workload.architecture)
-    return sum(count * sum(costs.unit_seconds(site, sort, size)) for sort, count in counts.items())
+def whole_model_seconds(device_group: DeviceGroup, costs: Costs, size: int) -> float:
+    counts = costs.model.key_counts
+    return sum(count * sum(costs.unit_seconds(device_group, key, size)) for key, count in counts.items())
 
 
 class Orders:
-    """Which sites a pipeline may use, and which may come next. Sites that are alike form one class."""
+    """Which device groups a pipeline may use, and which may come next. Groups that are alike form one class."""
 
-    def __init__(self, sites: Sequence[DeviceGroup], costs: Costs, stages: int | None) -> None:
+    def __init__(self, device_groups: Sequence[DeviceGroup], costs: Costs, stages: int | None) -> None:
         devices = costs.profile.devices
         by_class: dict[Hashable, list[DeviceGroup]] = {}
-        for site in sites:
-            by_class.setdefault((devices[site[0].rank].machine, likeness(site, costs)), []).append(site)
+        for device_group in device_groups:
+            by_class.setdefault((devices[device_group[0].rank].machine, likeness(device_group, costs)), []).append(
+                device_group
+            )
         self.classes = list(by_class.values())
         self._any_order = math.prod(len(members) + 1 for members in self.classes) <= _MOST_SUBSETS
         if self._any_order:
@@ -65,14 +65,14 @@ class Orders:
         )
 
     def _chains(self, costs: Costs) -> Iterator[Remaining]:
-        """Machine by machine, the roomiest first since it holds most in flight. Also without the slowest."""
+        """Yields orders by machine, with and without the slowest. The roomiest is first, as it holds most in flight."""
         devices = costs.profile.devices
-        sites = [members[0] for members in self.classes]
-        room = [sum(devices[shard.rank].budget_bytes for shard in site) for site in sites]
-        machines = [devices[site[0].rank].machine for site in sites]
+        device_groups = [members[0] for members in self.classes]
+        room = [sum(devices[shard.rank].budget_bytes for shard in device_group) for device_group in device_groups]
+        machines = [devices[device_group[0].rank].machine for device_group in device_groups]
         roomiest = {machine: max(r for r, m in zip(room, machines) if m == machine) for machine in machines}
-        order = sorted(range(len(sites)), key=lambda i: (-roomiest[machines[i]], machines[i], -room[i]))
-        seconds = [whole_model_seconds(site, costs, 1) for site in sites]
+        order = sorted(range(len(device_groups)), key=lambda i: (-roomiest[machines[i]], machines[i], -room[i]))
+        seconds = [whole_model_seconds(device_group, costs, 1) for device_group in device_groups]
         for tolerance in (math.inf, 4.0, 1.5):
             kept = [i for i in order if tolerance == math.inf or seconds[i] <= tolerance * min(seconds)]
             yield tuple(i for i in kept for _ in self.classes[i])
@@ -84,8 +84,8 @@ class Orders:
 
 
 class Placed(NamedTuple):
-    site: DeviceGroup
-    table: Table
+    device_group: DeviceGroup
+    table: StageTable
     start: int
     stop: int
 
@@ -105,28 +105,25 @@ class Branch:
 
 
 class CutSearch:
-    """The pipelines over some sites, at one size of micro-batch and group, and with or without overlap."""
+    """The pipelines over some device groups, at one size of micro-batch and group, and with or without overlap."""
 
     def __init__(
         self,
-        runs: Runs | StackRuns,
+        runs: Runs,
         costs: Costs,
         orders: Orders,
         template: Replica,
-        table_for: Callable[[DeviceGroup, Pace], Table],
+        table_for: Callable[[DeviceGroup, Pace], StageTable],
     ) -> None:
-        self._runs, self._costs, self._orders, self._template, self._table_for = (
-            runs,
-            costs,
-            orders,
-            template,
-            table_for,
-        )
+        self._runs, self._costs, self._orders = runs, costs, orders
+        self._template, self._table_for = template, table_for
         self._groups = template.groups(template.samples)
-        sites = [site for members in orders.classes for site in members[:2]]
+        device_groups = [device_group for members in orders.classes for device_group in members[:2]]
         size = self._group_samples = template.micro_batch_size * template.group_size
+        narrowest = min((unit.input for unit in runs.units[1:]), default=Boundary())
         self._least_send = min(
-            (costs.send_seconds(a, b, size) for a in sites for b in sites if a is not b), default=0.0
+            (costs.send_seconds(a, b, size, narrowest) for a in device_groups for b in device_groups if a is not b),
+            default=0.0,
         )
         self.transitions = 0
         """A measure of the work done, for the caller's limit."""
@@ -137,18 +134,20 @@ class CutSearch:
         return [branch for branch in branches if math.isfinite(branch.bound)]
 
     def children(self, branch: Branch, cutoff: float) -> list[Branch]:
-        """Every next stage that might lead to an update shorter than `cutoff`."""
+        """Returns every next stage that might lead to an update shorter than `cutoff`."""
         start = branch.placed[-1].stop if branch.placed else 0
         size, numbers = self._group_samples, self._runs.number[start]
         children = []
         for chosen, remaining in self._orders.moves(branch.remaining):
-            site = next(s for s in self._orders.classes[chosen] if all(s is not p.site for p in branch.placed))
+            device_group = next(
+                s for s in self._orders.classes[chosen] if all(s is not p.device_group for p in branch.placed)
+            )
             table = self._table(chosen, len(remaining))
             arrival = branch.round_trip
             if branch.placed:
-                ends = branch.placed[-1].site, site
+                ends = branch.placed[-1].device_group, device_group
                 arrival += sum(
-                    self._costs.send_seconds(a, b, size, self._runs.units[start]) for a, b in permutations(ends)
+                    self._costs.send_seconds(a, b, size, self._runs.units[start].input) for a, b in permutations(ends)
                 )
             seconds = table.seconds[numbers]
             longest = np.maximum(branch.longest, arrival + self._own_work(seconds, len(remaining), start > 0))
@@ -156,7 +155,7 @@ class CutSearch:
             steps = np.maximum(branch.step, table.step_seconds[numbers])
             bounds = np.maximum(longest, onward) + steps
             for stop in np.flatnonzero(bounds < cutoff).tolist():
-                placed = (*branch.placed, Placed(site, table, start, stop))
+                placed = (*branch.placed, Placed(device_group, table, start, stop))
                 children.append(
                     Branch(bounds[stop], remaining, placed, arrival + seconds[stop], longest[stop], steps[stop])
                 )
@@ -164,11 +163,11 @@ class CutSearch:
 
     def replica(self, leaf: Branch) -> Replica:
         template = self._template
-        stages = tuple(table.stage(site, start, stop) for site, table, start, stop in leaf.placed)
+        stages = tuple(table.stage(device_group, start, stop) for device_group, table, start, stop in leaf.placed)
         overlap = template.overlap and len(stages) > 1
         return replace(template, stages=stages, overlap=overlap)
 
-    def _table(self, chosen: int, later_stages: int) -> Table:
+    def _table(self, chosen: int, later_stages: int) -> StageTable:
         ahead, count, template = (lead(later_stages, self._template.overlap), self._groups, self._template)
         sizes = (template.micro_batch_size, template.group_size)
         pace = Pace(*sizes, template.overlap, min(ahead, count), count > ahead, count >= ahead, count)
@@ -182,7 +181,7 @@ class CutSearch:
         return 2 * self._least_send if remaining else 0.0
 
     def _least_bound(self, remaining: Remaining) -> np.ndarray:
-        """By first unit: the least bound if exactly these sites take all the units from there on."""
+        """Returns by first unit the least bound if exactly these device groups take all the units from there on."""
         count = len(self._runs.units)
         least = np.full(count + 1, np.inf)
         if not remaining:

@@ -1,14 +1,13 @@
-"""The ways worth trying of grouping ranks: into tensor-parallel sites, and into replicas."""
+"""The ways worth trying of grouping ranks: into the device groups that share a stage, and into replicas."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import accumulate, combinations, pairwise
 
-from mpipe.model.sequential.description import SequentialModel
-from mpipe.model.spec import Model, Share
-from mpipe.planner.cost.costs import Costs, DeviceGroup
-from mpipe.planner.cost.profile import DeviceProfile, Probe
-from mpipe.planner.cost.sorts import CostKey
-from mpipe.planner.plan import Shard, apportion_to_all
+from mpipe.model.model import Model
+from mpipe.model.spec import CostKey, Share
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.profile import DeviceProfile
+from mpipe.planner.plan import DeviceGroup, Shard, apportion_to_all
 
 Grouping = tuple[tuple[int, ...], ...]
 
@@ -19,23 +18,19 @@ _FEW = 4
 _BLENDS = (0.0, 0.35, 0.7, 1.0, 1.3)
 
 
-def speed(device: DeviceProfile, architecture: Model) -> float:
-    """Samples a second through the whole model's MLPs, at its best micro-batch size. A rough rank."""
-    if isinstance(architecture, SequentialModel):
-        seconds = sum(cost.forward_seconds + cost.backward_seconds for cost in device.costs.values())
-        return len(device.costs) / len(architecture.layers) / seconds if seconds else 1e-9
-    sort: CostKey = "frozen_mlp" if architecture.train_layers == 0 else "mlp"
-    widest = max((probe.width for probe in device.costs if probe.sort == sort), default=0)
-    rates = [
-        probe.micro_batch_size * widest / architecture.ffn_dim / (cost.forward_seconds + cost.backward_seconds)
-        for probe, cost in device.costs.items()
-        if probe == Probe(sort, probe.micro_batch_size, widest)
-    ]
-    return max(rates, default=1e-9) / architecture.layers
+def speed(device: DeviceProfile, model: Model) -> float:
+    """Returns its samples per second through the most numerous units, each at its best size. It is a rough rank."""
+    most, rates = max(model.key_counts.values()), dict[CostKey, tuple[int, float]]()
+    for (key, size, width, _), cost in device.costs.items():
+        if model.key_counts[key] == most:
+            part = width / len(model.whole.along(model.examples[key].axis))
+            rate = size * part / (cost.forward_seconds + cost.backward_seconds)
+            rates[key] = max(rates.get(key, (0, 0.0)), (width, rate))
+    return len(rates) / len(model.units) / sum(1 / rate for _, rate in rates.values()) if rates else 1e-9
 
 
 def divide(total: int, weights: Sequence[float], grains: Sequence[int]) -> list[range]:
-    """Consecutive ranges that follow `weights`, cut at multiples of the largest grain that is fine enough."""
+    """Returns ranges that follow `weights`, cut at multiples of the largest grain that is fine enough."""
     grain = next((grain for grain in grains if total >= 8 * grain * len(weights)), grains[-1])
     grain = grain if total >= grain * len(weights) else 1
     counts = apportion_to_all(total // grain, weights)
@@ -43,46 +38,42 @@ def divide(total: int, weights: Sequence[float], grains: Sequence[int]) -> list[
     return [range(start, stop) for start, stop in pairwise(edges)]
 
 
-def shares(architecture: Model, weights: Sequence[float]) -> list[Share]:
-    """Tensor cores need multiples of 8 and prefer those of 64."""
-    whole = Share.whole(architecture)
+def shares(model: Model, weights: Sequence[float]) -> list[Share]:
+    """Divides the model by `weights`. Tensor cores need multiples of 8 and prefer those of 64."""
+    whole = model.whole
     heads = divide(len(whole.kv_heads), weights, [1])
     ffn, vocab = (divide(len(axis), weights, [64, 8]) for axis in (whole.ffn, whole.vocab))
     return [Share(*ranges) for ranges in zip(heads, ffn, vocab)]
 
 
-def widest_group(architecture: Model) -> int:
-    return min(map(len, Share.whole(architecture)))
-
-
 class Layouts:
     def __init__(self, costs: Costs) -> None:
-        self._devices, self._architecture = costs.profile.devices, costs.workload.architecture
-        self.speeds = [speed(device, self._architecture) for device in self._devices]
+        self._devices, self._model = costs.profile.devices, costs.model
+        self.speeds = [speed(device, self._model) for device in self._devices]
 
-    def sites(self, ranks: Sequence[int], width: int | None) -> list[tuple[DeviceGroup, ...]]:
-        """Each layout is a set of sites that a pipeline can choose from. `width` binds their size."""
+    def device_groups(self, ranks: Sequence[int], width: int | None) -> list[tuple[DeviceGroup, ...]]:
+        """Returns sets of device groups that a pipeline can choose from. `width` binds their size."""
         layouts: dict[tuple[DeviceGroup, ...], None] = {}
-        for grouping in self._site_groupings(ranks, width):
+        for grouping in self._stage_groupings(ranks, width):
             usable = [group for group in grouping if width in (None, len(group))]
-            if usable and all(map(self._can_be_partners, usable)):
+            if usable and all(map(self._can_share_a_stage, usable)):
                 for blend in _BLENDS:
-                    layouts[tuple(self._site(group, blend) for group in usable)] = None
+                    layouts[tuple(self._device_group(group, blend) for group in usable)] = None
         return list(layouts)
 
     def replicas(self, count: int | None) -> list[Grouping]:
-        """Ways to make two or more replicas, or exactly `count`. A rank in no group is left out."""
+        """Returns ways to make two or more replicas, or exactly `count`. A rank in no group is left out."""
         groupings = (grouping for pool in self._pools() for grouping in self._replica_groupings(pool, count))
         distinct = {tuple(sorted(tuple(sorted(group)) for group in grouping)) for grouping in groupings}
         return sorted(grouping for grouping in distinct if len(grouping) > 1 and count in (None, len(grouping)))
 
     def _pools(self) -> set[tuple[int, ...]]:
-        """Every replica waits for the slowest link and device, so it can pay to use only some ranks."""
+        """Returns subsets of the ranks too, since every replica waits for the slowest link and device."""
         ranks = self._sorted(range(len(self._devices)))
         if len(ranks) <= _FEW:
             return {pool for size in range(len(ranks)) for pool in combinations(ranks, size + 1)}
         machines = sorted(_group_by(ranks, self._machine), key=lambda group: -sum(self.speeds[r] for r in group))
-        models = sorted(_group_by(ranks, self._model), key=lambda group: -self.speeds[group[0]])
+        models = sorted(_group_by(ranks, self._kind_of_card), key=lambda group: -self.speeds[group[0]])
         pools = [*models, *(pool for groups in (machines, models) for pool in accumulate(groups))]
         return {tuple(self._sorted(pool)) for pool in pools}
 
@@ -90,7 +81,7 @@ class Layouts:
         if len(pool) <= _FEW:
             yield from _partitions(pool)
             return
-        yield from (_group_by(pool, self._model), _group_by(pool, self._machine))
+        yield from (_group_by(pool, self._kind_of_card), _group_by(pool, self._machine))
         by_speed = sorted(pool, key=lambda rank: -self.speeds[rank])
         usual = {2, 3, 4, *(len(pool) // size for size in (1, 2, 3, 4, 8, 16))}
         for number in {count} if count else usual:
@@ -99,13 +90,13 @@ class Layouts:
                     yield _spread(self._sorted(used), number)
                     yield tuple(tuple(used[first::number]) for first in range(number))
 
-    def _site_groupings(self, ranks: Sequence[int], width: int | None) -> Iterator[Grouping]:
+    def _stage_groupings(self, ranks: Sequence[int], width: int | None) -> Iterator[Grouping]:
         if len(ranks) <= _FEW:
             yield from _partitions(tuple(ranks))
             return
         ordered = self._sorted(ranks)
         neighbours = _group_by(ordered, lambda rank: (self._machine(rank), self._devices[rank].precision))
-        alike = _group_by(ordered, lambda rank: (self._machine(rank), self._model(rank)))
+        alike = _group_by(ordered, lambda rank: (self._machine(rank), self._kind_of_card(rank)))
         if width:
             one_type = _group_by(ordered, lambda rank: self._devices[rank].precision)
             yield from (_chunks(groups, width) for groups in (alike, neighbours, one_type))
@@ -119,11 +110,11 @@ class Layouts:
                 yield wide[:ends] + _chunks(wide[ends:], 1)
         yield from (neighbours, (tuple(ordered),))
 
-    def _can_be_partners(self, group: Sequence[int]) -> bool:
+    def _can_share_a_stage(self, group: Sequence[int]) -> bool:
         one_type = len({self._devices[rank].precision for rank in group}) == 1
-        return one_type and len(group) <= widest_group(self._architecture)
+        return one_type and len(group) <= self._model.widest_group
 
-    def _site(self, group: Sequence[int], blend: float) -> DeviceGroup:
+    def _device_group(self, group: Sequence[int], blend: float) -> DeviceGroup:
         group = sorted(group)
         speeds, budgets = (
             [self.speeds[rank] for rank in group],
@@ -131,12 +122,12 @@ class Layouts:
         )
         weights = [(1 - blend) * s / sum(speeds) + blend * b / sum(budgets) for s, b in zip(speeds, budgets)]
         weights = [round(max(weight, 1e-3), 9) for weight in weights]
-        return tuple(Shard(rank, share) for rank, share in zip(group, shares(self._architecture, weights)))
+        return tuple(Shard(rank, share) for rank, share in zip(group, shares(self._model, weights)))
 
     def _machine(self, rank: int) -> int:
         return self._devices[rank].machine
 
-    def _model(self, rank: int) -> tuple[str, str, int]:
+    def _kind_of_card(self, rank: int) -> tuple[str, str, int]:
         device = self._devices[rank]
         return device.precision, device.name, device.budget_bytes.bit_length()
 
@@ -148,7 +139,7 @@ class Layouts:
 
 
 def _partitions(ranks: tuple[int, ...]) -> Iterator[Grouping]:
-    """Every way to divide the ranks into groups, starting with each on its own."""
+    """Yields every way to divide the ranks into groups, starting with each on its own."""
     if not ranks:
         yield ()
         return

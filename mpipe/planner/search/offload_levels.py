@@ -4,82 +4,92 @@ from typing import Literal
 
 import numpy as np
 
-from mpipe.planner.cost.costs import Costs, DeviceGroup
-from mpipe.planner.cost.sorts import SORTS
-from mpipe.planner.plan import Residency, Shard
-from mpipe.planner.search.runs import Runs
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.plan import DeviceGroup, Residency, Shard
+from mpipe.planner.search.runs import RangeMax, Runs, running
 
 Offload = Literal["auto", "none", "optimizer", "all"]
 _NEVER = np.iinfo(np.int64).min // 2
 
 
+class OffloadOrder:
+    """The levels of offload of each run, which come in three phases.
+
+    First the units that can be streamed give up their optimizer state, one after another. Then the others do,
+    such as the large embedding, so that no more goes than must. Then the first ones are streamed.
+    """
+
+    def __init__(self, runs: Runs) -> None:
+        self.runs, self.can_stream = runs, np.array([unit.can_stream for unit in runs.units])
+        self.streamable, self.others = (runs.prefixes(tuple(each)) for each in (self.can_stream, ~self.can_stream))
+        self.all_optimizer = self.streamable.shape[1] + self.others.shape[1] - 1
+        """The last level of the second phase."""
+        self.largest_streamed = RangeMax(runs.starts[:, None], self.streamable, len(runs.units))
+        self.prefetch_buffers = np.minimum(self.sums(self.can_stream, self.streamable), 2)
+
+    def sums(self, values: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        sums = running(values)
+        return sums[stops] - sums[self.runs.starts, None]
+
+    def by_level(self, offloading: np.ndarray, streaming: np.ndarray) -> np.ndarray:
+        """Sums, by [run, level], the values of the units whose optimizer state is offloaded and of those streamed."""
+        first = self.sums(offloading * self.can_stream, self.streamable)
+        second = first[:, -1:] + self.sums(offloading * ~self.can_stream, self.others)
+        return np.hstack([first, second, second[:, -1:] + self.sums(streaming * self.can_stream, self.streamable)])
+
+    def streamed_until(self, runs: np.ndarray, levels: np.ndarray | int) -> np.ndarray:
+        return self.streamable[runs, np.maximum(levels - self.all_optimizer - 1, 0)]
+
+
 class OffloadLevels:
-    """Arrays are by [run, level]. This is `predict`'s model of offload turned round."""
+    """Its arrays are by [run, level]."""
 
     def __init__(
         self,
-        runs: Runs,
+        order: OffloadOrder,
         costs: Costs,
-        site: DeviceGroup,
+        group: DeviceGroup,
         shard: Shard,
         state_share: float,
         offload: Offload,
         host_bytes: int,
     ) -> None:
-        self._runs = runs
-        device, steps = costs.profile.devices[shard.rank], runs.ladder
-        self._states = [costs.unit_state(site, shard, sort, state_share) for sort in SORTS]
-        weights, gradients, optimizer, _, owned = np.array(self._states).T
-        nothing = np.zeros(len(SORTS), np.int64)
+        self.order, runs, device = order, order.runs, costs.profile.devices[shard.rank]
+        states = np.array([costs.unit_state(group, shard, key, state_share) for key in runs.keys])[runs.key_of]
+        weights, gradients, self._optimizer, _, owned = states.T
+        moved, staged = order.by_level(self._optimizer, weights + gradients), order.by_level(owned, -owned)
+        third = slice(order.all_optimizer + 1, None)
+        streamed = staged[:, order.all_optimizer, None] - staged[:, third]
+        on_host = moved + (staged > 0) * (costs.staging_bytes(shard.rank) + costs.host_scratch_bytes(shard.rank))
+        on_host[:, third] += ((streamed > 0) & (staged[:, third] == 0)) * costs.host_scratch_bytes(shard.rank)
+        largest = order.largest_streamed(np.stack([weights, gradients]) * order.can_stream)
+        moved[:, third] -= order.prefetch_buffers * largest.sum(0)
 
-        def by_step(offloading: np.ndarray, streaming: np.ndarray) -> np.ndarray:
-            return np.concatenate([offloading, streaming, [0]])[steps]
-
-        moved = by_step(optimizer, weights + gradients).cumsum(1)
-        berth = sum(np.maximum.accumulate(by_step(nothing, sizes), 1) for sizes in (weights, gradients))
-        berths = np.minimum(by_step(nothing, nothing + 1).cumsum(1), 2)
-        staged, streamed = by_step(owned, -owned).cumsum(1), by_step(nothing, owned).cumsum(1)
-        on_host = (
-            moved
-            + (staged > 0) * costs.staging_bytes(shard.rank)
-            + (staged + streamed > 0) * costs.host_scratch_bytes(shard.rank)
+        levels = np.arange(moved.shape[1])
+        bound = {"auto": levels, "none": 0, "optimizer": order.all_optimizer, "all": levels[-1]}
+        self.relief = np.where(
+            (levels == bound[offload if device.host else "none"]) & (on_host <= host_bytes), moved, _NEVER
         )
-
-        levels, self.all_optimizer = np.arange(steps.shape[1]), runs.counts.sum(1)
-        everything = (steps < 2 * len(SORTS)).sum(1)
-        if device.host is None:
-            allowed = levels == 0
-        elif offload == "auto":
-            allowed = levels <= everything[:, None]
-        else:
-            allowed = levels == (everything if offload == "all" else self.all_optimizer)[:, None]
-        self.relief = np.where(allowed & (on_host <= host_bytes), moved - berths * berth, _NEVER)
-        """Bytes that leave the device. Far below zero for a level that is not open."""
-        self.extra_step_seconds = np.zeros(steps.shape)
-        if device.host:
-            self.extra_step_seconds += staged * (device.host.offloaded_step_seconds - device.step_seconds_per_parameter)
-            self.extra_step_seconds += streamed * (
-                device.host.streamed_step_seconds - device.step_seconds_per_parameter
-            )
+        """The bytes that leave the device. It is far below zero for a level that is not open."""
+        resident = device.step_seconds("resident")
+        self.extra_step_seconds = staged * (device.step_seconds("optimizer") - resident)
+        self.extra_step_seconds[:, third] += streamed * (device.step_seconds("streamed") - resident)
 
     def least_level(self, runs: np.ndarray, need: np.ndarray) -> np.ndarray:
-        """The first that frees so many bytes, or else the one that frees most."""
+        """Returns the first level that frees so many bytes, or else the one that frees most."""
         relief = self.relief[runs]
         return (relief >= np.minimum(np.maximum(need, _NEVER + 1), relief.max(1))[:, None]).argmax(1)
 
-    def streamed_counts(self, runs: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        """[run, sort]"""
-        counts = np.zeros((len(runs), len(SORTS)))
-        if (deep := np.flatnonzero(levels > self.all_optimizer[runs])).size:
-            steps = np.where(np.arange(self.relief.shape[1]) <= levels[deep, None], self._runs.ladder[runs[deep]], 0)
-            for sort in np.flatnonzero(self._runs.counts.any(0)):
-                counts[deep, sort] = (steps == len(SORTS) + sort).sum(1)
-        return counts
-
     def residency(self, start: int, stop: int, level: int) -> Residency:
-        order, _ = self._runs.offload_order(start, stop)
-        streamed = max(level - len(order), 0)
-        offloaded = [index for index in order[streamed:level] if self._states[self._runs.sorts[index]].optimizer_bytes]
-        return Residency(
-            *(frozenset(self._runs.units[index] for index in own) for own in (offloaded, order[:streamed]))
+        order, runs = self.order, self.order.runs
+        run, width = runs.number[start, stop], order.streamable.shape[1]
+        columns = (min(level, width - 1), min(max(level - width, 0), order.others.shape[1] - 1))
+        ends = order.streamable[run, columns[0]], order.others[run, columns[1]], order.streamed_until(run, level)
+        first, second, third = (end + start - runs.starts[run] for end in ends)
+        streamed = frozenset(unit.name for unit in runs.units[start:third] if unit.can_stream)
+        offloaded = frozenset(
+            unit.name
+            for index, unit in enumerate(runs.units[start:stop], start)
+            if index < (first if unit.can_stream else second) and self._optimizer[index]
         )
+        return Residency(offloaded - streamed, streamed)

@@ -4,30 +4,29 @@ import heapq
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import count, product
 from typing import NamedTuple
 
 from mpipe.config.settings import Settings
-from mpipe.planner.cost.costs import Costs, DeviceGroup
+from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import update_seconds
-from mpipe.planner.cost.sorts import count_sorts
-from mpipe.planner.plan import Plan, Replica
-from mpipe.planner.search.cuts import Branch, CutSearch, Orders, Table, likeness
-from mpipe.planner.search.offload_levels import Offload, OffloadLevels
+from mpipe.planner.plan import DeviceGroup, Plan, Replica
+from mpipe.planner.search.cuts import Branch, CutSearch, Orders, likeness
+from mpipe.planner.search.offload_levels import Offload, OffloadLevels, OffloadOrder
+from mpipe.planner.search.run_costs import Recompute, RunCosts
 from mpipe.planner.search.runs import Runs
-from mpipe.planner.search.stack_table import StackRuns, StackTable
-from mpipe.planner.search.stage_table import Pace, Recompute, StageTable
+from mpipe.planner.search.stage_table import Pace, StageTable
 
 # Work is counted in steps of roughly a microsecond, not timed, so that equal profiles give equal plans.
 _TABLE_STEPS, _TRANSITION_STEPS, _BRANCH_STEPS, _STAGE_STEPS, _PASS_STEPS = 400, 100, 3, 150, 4
-_LADDER_STEPS, _OFFLOAD_FACTOR = 0.05, 5
+_LEVEL_STEPS, _OFFLOAD_FACTOR, _USUAL_RUNS = 0.05, 5, 2048
 _MOST_SIMULATED_PASSES = 64
 
 Shape = tuple[int, int]
-"""Samples a micro-batch, and micro-batches a group."""
+"""The samples of a micro-batch, and the micro-batches of a group."""
 Found = tuple[Replica, float]
-"""With its seconds an update."""
+"""A replica with its seconds per update."""
 
 
 @dataclass(frozen=True)
@@ -58,14 +57,14 @@ class _Option(NamedTuple):
 
 class PipelineSearch:
     def __init__(self, costs: Costs, bindings: Bindings, allowances: Sequence[int] = ()) -> None:
-        """`allowances` has the bytes that each rank may offload. Without it all state is resident."""
+        """Takes the bytes that each rank may offload. Without them, all state is resident."""
         self._costs, self._bindings, self._allowances = costs, bindings, allowances
-        self._runs = StackRuns(costs.stack) if costs.stack else Runs(costs.workload.decoder)
-        self._tables: dict[Hashable, Table] = {}
-        self._ladders: dict[Hashable, Sequence[OffloadLevels]] = {}
-        self._counts = count_sorts(costs.workload.architecture)
-        self._seconds_by_sort = cache(
-            lambda site, size: [sum(costs.unit_seconds(site, sort, size)) for sort in self._counts]
+        self._runs, self._counts = Runs(costs.model), costs.model.key_counts
+        self._run_costs: dict[tuple[Hashable, Shape], RunCosts] = {}
+        self._tables: dict[Hashable, StageTable] = {}
+        self._offloads: dict[Hashable, Sequence[OffloadLevels]] = {}
+        self._seconds_by_key = cache(
+            lambda device_group, size: [sum(costs.unit_seconds(device_group, key, size)) for key in self._counts]
         )
         self.steps = 0.0
 
@@ -77,7 +76,7 @@ class PipelineSearch:
         effort: float,
         to_beat: float = math.inf,
     ) -> Found | None:
-        """The best replica over any of the layouts' sites.
+        """Returns the best replica over any of the layouts' device groups.
 
         It is the very best unless `effort` steps run out first. Some plan is found whenever one fits.
         """
@@ -139,7 +138,7 @@ class PipelineSearch:
                 costs,
                 orders[option.layout],
                 option.template,
-                lambda site, pace: self._table(site, pace, state_share),
+                lambda device_group, pace: self._table(device_group, pace, state_share),
             )
             roots = search.roots()
             self.steps += _TRANSITION_STEPS * search.transitions
@@ -153,9 +152,9 @@ class PipelineSearch:
     def _options(
         self, layouts: Sequence[Sequence[DeviceGroup]], template: Replica, shapes: Iterable[Shape]
     ) -> Iterator[_Option]:
-        for (index, sites), (size, group) in product(enumerate(layouts), shapes):
+        for (index, device_groups), (size, group) in product(enumerate(layouts), shapes):
             shaped = replace(template, micro_batch_size=size, group_size=group)
-            one_group, speed = self._hopes(sites, size)
+            one_group, speed = self._hopes(device_groups, size)
             if math.isinf(one_group := one_group * group):
                 continue
             groups = shaped.groups(template.samples)
@@ -163,14 +162,13 @@ class PipelineSearch:
             # Offload makes each try dear, so those go in order of a guess that counts the pipeline's filling.
             guess = one_group * (1 + (groups - 1) / speed) if self._allowances else bound
             yield _Option(guess, bound, index, shaped)
-            # A user's layers announce their shapes, and a rank that waits for that cannot receive ahead.
-            if len(sites) > 1 and groups > 2 and not self._costs.stack:
+            if len(device_groups) > 1 and groups > 2:
                 yield _Option(guess, bound, index, replace(shaped, overlap=True))
 
-    def _hopes(self, sites: Sequence[DeviceGroup], size: int) -> tuple[float, float]:
-        """Ignoring memory: a micro-batch's seconds with each unit on its best site, and the sites' worth in those."""
-        seconds = [self._seconds_by_sort(site, size) for site in sites]
-        fastest = [min(of_sort) for of_sort in zip(*seconds)]
+    def _hopes(self, device_groups: Sequence[DeviceGroup], size: int) -> tuple[float, float]:
+        """Returns a micro-batch's seconds with each unit where it is fastest, and how many of those all are worth."""
+        seconds = [self._seconds_by_key(device_group, size) for device_group in device_groups]
+        fastest = [min(of_key) for of_key in zip(*seconds)]
         one_pass = sum(units * least for units, least in zip(self._counts.values(), fastest))
         if math.isinf(one_pass):
             return math.inf, 1.0
@@ -180,26 +178,33 @@ class PipelineSearch:
     def allowances_of(self, ranks: Iterable[int]) -> tuple[int, ...]:
         return tuple(self._allowances[rank] for rank in ranks) if self._allowances else ()
 
-    def _table(self, site: DeviceGroup, pace: Pace, state_share: float) -> Table:
-        costs, allowances = self._costs, self.allowances_of(shard.rank for shard in site)
-        alike = (likeness(site, costs), allowances, state_share)
-        if isinstance(self._runs, StackRuns):
-            if (alike, pace) not in self._tables:
-                self.steps += _TABLE_STEPS * len(self._runs.units)
-                rules = self._bindings.recompute, self._bindings.offload, state_share, next(iter(allowances), None)
-                self._tables[alike, pace] = StackTable(self._runs, costs, site, pace, *rules)
+    @cached_property
+    def _offload_order(self) -> OffloadOrder:
+        return OffloadOrder(self._runs)
+
+    def _table(self, device_group: DeviceGroup, pace: Pace, state_share: float) -> StageTable:
+        costs, allowances = self._costs, self.allowances_of(shard.rank for shard in device_group)
+        alike, shape = (
+            (likeness(device_group, costs), allowances, state_share),
+            (pace.micro_batch_size, pace.group_size),
+        )
+        pace = pace if allowances else replace(pace, groups=1)
+        if (alike, pace) in self._tables:
             return self._tables[alike, pace]
-        if allowances and alike not in self._ladders:
-            self.steps += _LADDER_STEPS * len(site) * self._runs.ladder.size
-            self._ladders[alike] = [
-                OffloadLevels(self._runs, costs, site, shard, state_share, self._bindings.offload, allowance)
-                for shard, allowance in zip(site, allowances)
+        if allowances and alike not in self._offloads:
+            self._offloads[alike] = [
+                OffloadLevels(
+                    self._offload_order, costs, device_group, shard, state_share, self._bindings.offload, allowance
+                )
+                for shard, allowance in zip(device_group, allowances)
             ]
-        key = (alike, pace if allowances else replace(pace, groups=1))
-        if key not in self._tables:
-            self.steps += _TABLE_STEPS * (1 + len(site)) * (_OFFLOAD_FACTOR if allowances else 1)
-            ladders = self._ladders.get(alike, ())
-            self._tables[key] = StageTable(
-                self._runs, costs, site, key[1], self._bindings.recompute, state_share, ladders
-            )
-        return self._tables[key]
+            self.steps += _LEVEL_STEPS * sum(each.relief.size for each in self._offloads[alike])
+        if (alike, shape) not in self._run_costs:
+            # The tables of one shape are made together.
+            self._run_costs = {key: each for key, each in self._run_costs.items() if key[1] == shape}
+            run_costs = RunCosts(self._runs, costs, device_group, shape, self._bindings.recompute, state_share)
+            self._run_costs[alike, shape] = run_costs
+        steps = _TABLE_STEPS * (1 + len(device_group)) * max(len(self._runs) / _USUAL_RUNS, 1)
+        self.steps += _OFFLOAD_FACTOR * steps if allowances else steps
+        self._tables[alike, pace] = StageTable(self._run_costs[alike, shape], pace, self._offloads.get(alike, ()))
+        return self._tables[alike, pace]

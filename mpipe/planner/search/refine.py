@@ -5,27 +5,26 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
-from mpipe.model.spec import RECOMPUTABLE
 from mpipe.planner.correction import LEAST_TELLING_SECONDS
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import predict, update_seconds
 from mpipe.planner.plan import Plan, Replica
 from mpipe.planner.routes import Ranks
-from mpipe.planner.search.v_schedule import folds
+from mpipe.planner.search.v_schedule import v_starts
 
 # A change must earn the memory that it takes.
 _WORTHWHILE_GAIN = 0.998
 # Twice the transfers cost the hosts time that is not simulated.
-_WORTH_FOLDING = 0.99
-_FOLDED_CLIMBS, _HOPELESS = 2, 1.15
+_WORTH_A_V = 0.99
+_V_CLIMBS, _HOPELESS = 2, 1.15
 _CUT_MOVES = (-1, 1, -2, 2)
-_STEPS_A_STAGE, _STEPS_A_PASS, _SETTLING_GROUPS = 600, 10, 12
+_STEPS_PER_STAGE, _STEPS_PER_PASS, _SETTLING_GROUPS = 600, 10, 12
 
 
 def refine(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort: float) -> Plan:
     """Climbs from a plan that fits to its fastest neighbour that does, until there is none or `effort` runs out."""
-    if not _can_defer(costs):
-        return plan
+    if not _can_defer(costs) and all(each.depth == len(each.stages) for each in plan.replicas):
+        return plan  # The search over cuts has already weighed all that is left.
     samples = costs.workload.samples
     seconds, seen = update_seconds(plan, samples, costs), {plan}
     tries = effort / sum(map(_steps_to_time, plan.replicas, plan.split(samples)))
@@ -42,9 +41,9 @@ def refine(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort:
         seconds, plan = best
 
 
-def fold(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort: float) -> Plan:
+def try_v_schedules(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort: float) -> Plan:
     """Climbs again from pipelines that end where they begin, and keeps `plan` unless one is clearly faster."""
-    if costs.stack or not _can_defer(costs):
+    if not costs.model.learns:
         return plan
     seconds = partial(update_seconds, samples=costs.workload.samples, costs=costs)
     if seconds(plan) < LEAST_TELLING_SECONDS:
@@ -55,15 +54,15 @@ def fold(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool], effort: f
                 _staircase(replace(each, overlap=overlap and each.depth > 1), costs, height) for each in start.replicas
             )
         )
-        for start in folds(plan, costs)
+        for start in v_starts(plan, costs)
         for overlap, height in ((True, 2), (False, 2), (False, 0))
     )
     fitting = (start for start in sorted(starts, key=seconds) if is_allowed(start) and predict(start, costs).fits)
-    best, to_beat = plan, _WORTH_FOLDING * seconds(plan)
-    for start in islice(fitting, _FOLDED_CLIMBS):
+    best, to_beat = plan, _WORTH_A_V * seconds(plan)
+    for start in islice(fitting, _V_CLIMBS):
         if seconds(start) > _HOPELESS * to_beat:
             break
-        if seconds(climbed := refine(start, costs, is_allowed, effort / _FOLDED_CLIMBS)) < to_beat:
+        if seconds(climbed := refine(start, costs, is_allowed, effort / _V_CLIMBS)) < to_beat:
             best, to_beat = climbed, seconds(climbed)
     return best
 
@@ -73,9 +72,9 @@ def _can_defer(costs: Costs) -> bool:
 
 
 def _steps_to_time(replica: Replica, samples: int) -> int:
-    """The simulator replays groups until the pipeline has settled, which takes a long one longer."""
+    """Estimates the simulator's work, which goes on until the pipeline has settled."""
     stages = len(replica.stages)
-    return stages * max(_STEPS_A_STAGE, _STEPS_A_PASS * min(replica.groups(samples), _SETTLING_GROUPS * stages))
+    return stages * max(_STEPS_PER_STAGE, _STEPS_PER_PASS * min(replica.groups(samples), _SETTLING_GROUPS * stages))
 
 
 def _neighbours(plan: Plan, costs: Costs) -> Iterator[Plan]:
@@ -105,7 +104,7 @@ def _changes(replica: Replica, costs: Costs) -> Iterator[Replica]:
 
 
 def _with_cuts_moved(replica: Replica, cuts: list[int], move: int) -> Replica:
-    """Unchanged if that would empty a stage. A unit that was recomputed still is."""
+    """Moves cuts, unless that would empty a stage. A unit that was recomputed still is."""
     stages = list(replica.stages)
     for cut in cuts:
         before, after = stages[cut : cut + 2]
@@ -122,13 +121,13 @@ def _with_cuts_moved(replica: Replica, cuts: list[int], move: int) -> Replica:
 
 
 def _staircase(replica: Replica, costs: Costs, height: int) -> Replica:
-    """A later stage finishes its backward passes sooner, and so has time to catch up on more."""
+    """Has later stages defer more, since they finish their backward passes sooner."""
     steps = {stage.ranks: min(index + 1, height) for index, stage in enumerate(replica.stages) if index}
     return _deferring(replica, steps, costs)
 
 
 def _deferring(replica: Replica, counts: dict[Ranks, int], costs: Costs) -> Replica:
-    """A plan file has one count for all the stages of a rank."""
+    """Sets one count for all the stages of a rank, as a plan file has."""
     able = {ranks: count for ranks, count in counts.items() if _may_defer(replica, ranks, costs)}
     stages = (replace(stage, deferred=able[stage.ranks]) if stage.ranks in able else stage for stage in replica.stages)
     return replace(replica, stages=tuple(stages))
@@ -137,10 +136,10 @@ def _deferring(replica: Replica, counts: dict[Ranks, int], costs: Costs) -> Repl
 def _may_defer(replica: Replica, ranks: Ranks, costs: Costs) -> bool:
     own = [stage for stage in replica.stages if stage.ranks == ranks]
     measured = [
-        costs.deferral(shard, sort, replica.micro_batch_size)
+        costs.deferral(shard, key, replica.micro_batch_size)
         for stage in own
-        for sort in costs.count(stage.units)
+        for key in costs.count(stage.units)
         for shard in stage.shards
-        if sort in RECOMPUTABLE
+        if costs.model.examples[key].can_defer
     ]
     return all(map(replica.can_defer, own)) and bool(measured) and all(measured)

@@ -5,10 +5,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from mpipe.model.spec import Share, count_parameters
+from mpipe.hardware.device import DTYPES
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import replica_seconds
-from mpipe.planner.cost.profile import ITEM_BYTES
 from mpipe.planner.plan import Plan, Replica, Shard, apportion_to_all
 from mpipe.planner.search.cuts import whole_model_seconds
 from mpipe.planner.search.layouts import Grouping, Layouts
@@ -29,12 +28,12 @@ class ReplicaSearch:
         self._costs, self._bindings, self._layouts = costs, bindings, layouts
         self._pipelines, self._effort = pipelines, effort
         self._rates = [self._rate(rank) for rank in range(len(costs.profile.devices))]
-        self._parameters = count_parameters(costs.workload.architecture, trained_only=True)
+        self._parameters = costs.model.count_parameters(trained_only=True)
         self._state_bytes = cache(costs.workload.state_bytes)
         self._found: dict[Hashable, tuple[Sequence[int], Replica | None]] = {}
 
     def promising_groupings(self) -> list[tuple[float, Grouping]]:
-        """Those with room for every copy, each after a hopeful guess at its seconds an update. Best first."""
+        """Returns those with room for every copy, best first, each after a hopeful guess at its seconds per update."""
         bindings, samples = self._bindings, self._costs.workload.samples
         smallest = (bindings.stages or 1) * (bindings.tensor_parallel or 1)
         groupings = [
@@ -67,13 +66,16 @@ class ReplicaSearch:
         return plans
 
     def _rate(self, rank: int) -> float:
-        """Samples a second if it had room for the whole model, at its best micro-batch size."""
-        site = (Shard(rank, Share.whole(self._costs.workload.architecture)),)
-        rates = (size / whole_model_seconds(site, self._costs, size) for size in self._costs.profile.micro_batch_sizes)
+        """Returns a rank's samples per second if it had room for the whole model, at its best micro-batch size."""
+        device_group = (Shard(rank, self._costs.model.whole),)
+        rates = (
+            size / whole_model_seconds(device_group, self._costs, size)
+            for size in self._costs.profile.micro_batch_sizes
+        )
         return max(rates, default=0.0) or self._layouts.speeds[rank]
 
     def _guess(self, grouping: Grouping) -> float:
-        """Every device always busy, then the exchange, of which the ranks of a group each do a part."""
+        """Assumes that every device is always busy, and that the ranks of a group each do a part of the exchange."""
         costs, ranks = self._costs, [rank for group in grouping for rank in group]
         leaders = tuple(group[0] for group in grouping)
         exchange = 6 * self._parameters / costs.slowest_link(leaders, leaders).bytes_per_second
@@ -83,12 +85,12 @@ class ReplicaSearch:
         return compute + exchange * queue / max(map(len, grouping))
 
     def _state_shares(self, grouping: Grouping) -> list[float]:
-        """In proportion to the memory that each replica has left. Empty if that is too little."""
+        """Returns shares that follow the memory that each replica has left, or none if that is too little."""
         workload, devices = self._costs.workload, self._costs.profile.devices
         spare, state = [], []
         for group in grouping:
             weights, gradients, optimizer = self._state_bytes(
-                min((devices[rank].precision for rank in group), key=ITEM_BYTES.__getitem__)
+                min((devices[rank].precision for rank in group), key=lambda each: DTYPES[each].itemsize)
             )
             room = sum(devices[rank].budget_bytes for rank in group) + sum(self._pipelines.allowances_of(group))
             spare.append(room - weights - gradients)
@@ -103,7 +105,7 @@ class ReplicaSearch:
         return [min(round(room / sum(free), 6), _NEARLY_ALL) for room in free]
 
     def _replica(self, group: Sequence[int], samples: int, state_share: float) -> Replica | None:
-        """Groups of the same cards, spread alike over machines, are searched once."""
+        """Searches once for all groups of the same cards that are spread alike over machines."""
         devices = self._costs.profile.devices
         machines = list(dict.fromkeys(devices[rank].machine for rank in group))
         cards = tuple(
@@ -115,8 +117,8 @@ class ReplicaSearch:
         )
         key = (cards, self._pipelines.allowances_of(group), sought, state_share)
         if key not in self._found:
-            sites = self._layouts.sites(group, self._bindings.tensor_parallel)
-            found = self._pipelines.fastest(sites, sought, state_share, self._effort)
+            device_groups = self._layouts.device_groups(group, self._bindings.tensor_parallel)
+            found = self._pipelines.fastest(device_groups, sought, state_share, self._effort)
             self._found[key] = (group, found[0] if found else None)
         searched, replica = self._found[key]
         if replica is None:

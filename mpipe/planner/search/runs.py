@@ -1,61 +1,94 @@
-"""The distinct runs of consecutive units. Blocks are alike, so there are only a few for each length."""
+"""The distinct runs of consecutive units, and sums and maxima over all of them at once.
 
-from functools import cached_property
+Runs with the same cost keys are one run. So a model of like blocks has only a few for each length.
+"""
+
+from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
-from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.spec import runs_backward
-from mpipe.planner.cost.sorts import SORTS, sorts_of
+from mpipe.model.model import Model
 
-EMBED, ATTN, MLP, HEAD = range(4)
-NO_STEP = 2 * len(SORTS)
+# Choices of how many of a run's units to recompute or offload are thinned out so that all runs have no more.
+_MOST_CHOICES, _LEAST_CHOICES_PER_RUN = 2**18, 6
+
+
+class RangeMax:
+    """Takes the maximum of values from 0 up over many fixed ranges, by a sparse table. An empty range gives 0."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, count: int) -> None:
+        self._count, lengths = count, stops - starts
+        level = np.frexp(np.maximum(lengths, 1))[1] - 1
+        self._left = np.where(lengths > 0, level * (count + 1) + starts, count)
+        self._right = np.where(lengths > 0, level * (count + 1) + stops - 2**level, count)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """Takes the values by [..., unit]."""
+        table = np.zeros((*values.shape[:-1], self._count.bit_length(), self._count + 1), values.dtype)
+        table[..., 0, :-1] = values
+        for level in range(1, table.shape[-2]):
+            below, half = table[..., level - 1, :], 2 ** (level - 1)
+            np.maximum(below[..., :-half], below[..., half:], out=table[..., level, :-half])
+        flat = table.reshape(*values.shape[:-1], -1)
+        return np.maximum(flat.take(self._left, -1), flat.take(self._right, -1))
+
+
+def running(values: np.ndarray) -> np.ndarray:
+    """Returns for each position along the last axis, and for the end, the sum of the values before it."""
+    sums = np.zeros((*values.shape[:-1], values.shape[-1] + 1), np.result_type(values, np.int64))
+    np.cumsum(values, -1, out=sums[..., 1:])
+    return sums
 
 
 class Runs:
-    def __init__(self, architecture: Architecture) -> None:
-        self.units = list(sorts_of(architecture))
-        self.sorts = sorts = np.array([SORTS.index(sort) for sort in sorts_of(architecture).values()])
-        count, is_sort = len(sorts), sorts[:, None] == np.arange(len(SORTS))
-        totals = np.vstack([np.zeros(len(SORTS), np.int64), is_sort.cumsum(0)])
-        starts, stops = np.triu_indices(count + 1, 1)
-        frozen = totals[:, HEAD + 1 :].sum(1)
-        signatures = np.ravel_multi_index(
-            (stops - starts, frozen[stops] - frozen[starts], sorts[starts], sorts[stops - 1]),
-            (count + 1, count + 1, len(SORTS), len(SORTS)),
-        )
-        _, examples, numbers = np.unique(signatures, return_index=True, return_inverse=True)
+    def __init__(self, model: Model) -> None:
+        self.units, self.names, self.keys = list(model.units.values()), tuple(model.units), list(model.examples)
+        numbers = {key: number for number, key in enumerate(self.keys)}
+        keys, count = [numbers[unit.cost_key] for unit in self.units], len(self.units)
+        self.key_of = np.array(keys)
+        """Indexing values by key with this gives them by unit."""
+        learns = np.array([unit.runs_backward for unit in self.units])
+        seen: dict[tuple[int, int, bool], int] = {}
+        examples, self.number = list[tuple[int, int]](), np.full((count + 1, count + 1), -1)
+        """The number of the run [start, stop), or -1 where that is empty."""
+        for start in range(count):
+            run, row = -2 - int(learns[start - 1]) if start else -1, []
+            for last in range(start, count):
+                run = seen.setdefault((run, keys[last], last + 1 == count), len(seen))
+                row.append(run)
+                if run == len(examples):
+                    examples.append((start, last + 1))
+            self.number[start, start + 1 :] = row
+        self.starts, self.stops = starts, stops = np.array(examples).T.copy()
+        """Those of the first run with each number, which stands for the others."""
+        self.has_previous, self.has_next = starts > 0, stops < count
+        self.sends_gradients = self.has_previous & learns[starts - 1]
+        self.receives_gradients = self.has_next & learns[stops - 1]
+        self.largest = RangeMax(starts, stops, count)
+        self.prefixes = cache(self._prefixes)
+        positions = {name: position for position, name in enumerate(model.units)}
+        self.shared: dict[tuple[int, int], list[str]] = {}
+        """The tensors that each pair of positions holds, with no other holder between them."""
+        for name, holders in model.holders.items():
+            for pair in pairwise(map(positions.__getitem__, holders)):
+                self.shared.setdefault(pair, []).append(name)
 
-        self.number = np.full((count + 1,) * 2, len(examples))
-        """Of the run [start, stop). One past the last where that is empty."""
-        self.number[starts, stops] = numbers
-        self._starts, self._stops = starts, stops = starts[examples], stops[examples]
-        self.counts = totals[stops] - totals[starts]
-        """[run, sort]"""
-        latest = np.maximum.accumulate(np.where(is_sort, np.arange(count)[:, None], 0))
-        self.before = np.maximum(totals[latest[stops - 1]] - totals[starts][:, None], 0)
-        """[run, sort, other]: units of the other sort ahead of the run's last of this sort."""
-        learns = np.array([runs_backward(architecture, unit) for unit in self.units])
-        self.sends_gradients = learns[starts] & (starts > 0)
-        self.receives_gradients = learns[stops - 1] & (stops < count)
+    def __len__(self) -> int:
+        return len(self.starts)
 
-    @cached_property
-    def ladder(self) -> np.ndarray:
-        """[run, level]: the step that reaches each level of offload. Level 0 is all resident.
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Sums values by [..., unit] over each run."""
+        sums = running(values)
+        return sums.take(self.stops, -1) - sums.take(self.starts, -1)
 
-        First one unit after another gives up its optimizer state: that step is the unit's sort. The large
-        ends come last, so that no more goes than must. Then one half-block after another is streamed: that
-        step is `len(SORTS)` more.
-        """
-        ladder = np.full((len(self.counts), 2 * len(self.units) - 1), NO_STEP, np.int8)
-        for row, start, stop in zip(ladder, self._starts, self._stops):
-            order, blocks = self.offload_order(start, stop)
-            steps = np.concatenate([self.sorts[order], len(SORTS) + self.sorts[order[:blocks]]])
-            row[1 : 1 + len(steps)] = steps
-        return ladder
+    def holds(self, position: int) -> np.ndarray:
+        return (self.starts <= position) & (position < self.stops)
 
-    def offload_order(self, start: int, stop: int) -> tuple[list[int], int]:
-        """The run's units by index, and how many of them, from the first, are half-blocks."""
-        last = len(self.units) - 1
-        blocks = list(range(max(start, 1), min(stop, last)))
-        return blocks + [end for end in (0, last) if start <= end < stop], len(blocks)
+    def _prefixes(self, chosen: tuple[bool, ...]) -> np.ndarray:
+        """Returns by [run, choice] where the first none, one, two and at last all of its chosen units end."""
+        before = running(np.array(chosen))
+        first, counts = before[self.starts, None], (before[self.stops] - before[self.starts])[:, None]
+        width = min(counts.max(), max(_MOST_CHOICES // len(self), _LEAST_CHOICES_PER_RUN))
+        taken = np.minimum(-(-np.arange(width + 1) * np.maximum(counts, width) // max(width, 1)), counts)
+        return np.maximum(np.searchsorted(before, first + taken), self.starts[:, None])

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 
 from mpipe.errors import UserError
-from mpipe.model.spec import Model, can_recompute, can_stream, runs_backward, unit_names
+from mpipe.model.model import Model
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import predict, update_seconds
-from mpipe.planner.cost.profile import Workload
+from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan
-from mpipe.planner.search.layouts import Layouts, widest_group
+from mpipe.planner.search.layouts import Layouts
 from mpipe.planner.search.pipeline import Bindings, PipelineSearch
-from mpipe.planner.search.refine import fold, refine
+from mpipe.planner.search.refine import refine, try_v_schedules
 from mpipe.planner.search.replicas import ReplicaSearch
 
 # Replicas and offload must earn their memory and their traffic, whose cost is the least certain.
@@ -22,23 +22,23 @@ _WORTHWHILE_GAIN = 0.99
 
 
 def search(costs: Costs, bindings: Bindings, effort: float | None = None) -> Plan | None:
-    """None if nothing fits. `effort` limits the work, in steps of about a microsecond."""
+    """Returns None if nothing fits. `effort` limits the work, in steps of about a microsecond."""
     effort = effort or min(4e5 * max(len(costs.profile.devices) / 4, 1) ** 2, 2.5e6)
     if costs.workload.keeps_matrices_whole:
         bindings = replace(bindings, tensor_parallel=1)
-    is_allowed = partial(obeys, bindings=bindings, architecture=costs.workload.architecture)
+    is_allowed = partial(obeys, bindings=bindings, model=costs.model)
     finalists = list(_finalists(costs, bindings, effort))
     best, to_beat = None, math.inf
     for finalist in finalists:
         plan = refine(finalist, costs, is_allowed, effort / 2 / len(finalists))
-        plan = fold(plan, costs, is_allowed, effort / 2 / len(finalists))
+        plan = try_v_schedules(plan, costs, is_allowed, effort / 2 / len(finalists))
         if (seconds := update_seconds(plan, costs.workload.samples, costs)) < to_beat:
             best, to_beat = plan, _WORTHWHILE_GAIN * seconds
     return best
 
 
 def _finalists(costs: Costs, bindings: Bindings, effort: float) -> Iterator[Plan]:
-    """Each fits, and is faster than the one before until they are refined."""
+    """Yields plans that fit, each faster than the one before until they are refined."""
     resident = _search(costs, bindings, (), effort, math.inf) if bindings.offload in ("auto", "none") else []
     yield from resident
     if bindings.offload == "none" or (resident and not _is_cramped(resident[-1], costs)):
@@ -56,7 +56,7 @@ def _finalists(costs: Costs, bindings: Bindings, effort: float) -> Iterator[Plan
 
 
 def _search(costs: Costs, bindings: Bindings, allowances: Sequence[int], effort: float, to_beat: float) -> list[Plan]:
-    """The best single pipeline, then replicas if they are better.
+    """Returns the best single pipeline, then replicas if they are better.
 
     A plan keeps to each rank's allowance, but those may add up to more than the machine has.
     """
@@ -64,8 +64,8 @@ def _search(costs: Costs, bindings: Bindings, allowances: Sequence[int], effort:
     single: list[Plan] = []
     seconds = to_beat
     if bindings.replicas in (None, 1):
-        sites = layouts.sites(range(len(costs.profile.devices)), bindings.tensor_parallel)
-        if found := pipelines.fastest(sites, costs.workload.samples, 1.0, effort, to_beat):
+        device_groups = layouts.device_groups(range(len(costs.profile.devices)), bindings.tensor_parallel)
+        if found := pipelines.fastest(device_groups, costs.workload.samples, 1.0, effort, to_beat):
             single, seconds = [Plan((found[0],))], found[1]
     if bindings.replicas == 1:
         return single
@@ -83,14 +83,14 @@ def _search(costs: Costs, bindings: Bindings, allowances: Sequence[int], effort:
 
 
 def _is_cramped(plan: Plan, costs: Costs) -> bool:
-    """Whether more room might make a faster plan. It cannot if every device could hold twice its part."""
+    """Returns whether more room might make a faster plan. It cannot if every device could hold twice its part."""
     ranks = predict(plan, costs).ranks
     fullest = max(rank.peak_bytes for rank in ranks)
     return any(2 * (rank.peak_bytes or fullest) > rank.budget_bytes for rank in ranks)
 
 
 def _allowances(costs: Costs) -> list[tuple[int, ...]]:
-    """What each rank may offload: first its machine's whole room, then shares of it that add up.
+    """Returns what each rank may offload: first its machine's whole room, then shares of it that add up.
 
     Once every device is full, moving a cut only moves host memory from one rank to another. So nearly any
     shares fit if some do, and those that suit an even load are the ones to try.
@@ -115,22 +115,22 @@ def _allowances(costs: Costs) -> list[tuple[int, ...]]:
 
 
 def check_bindings(bindings: Bindings, workload: Workload, devices: int) -> None:
-    """Refuse what no measurement could make possible."""
-    architecture = workload.architecture
+    """Refuses what no measurement could make possible."""
+    model = workload.model
     bound = {name: value for name, value in vars(bindings).items() if isinstance(value, int)}
     if (needed := math.prod(bound.values())) > devices:
         request = " ".join(f"{name}={value}" for name, value in bound.items())
         raise UserError(f"{request} needs {needed} devices, and the run has {devices}. Lower it or leave it at auto.")
-    if bound.get("stages", 1) > (units := len(unit_names(architecture))):
+    if bound.get("stages", 1) > (units := len(model.units)):
         raise UserError(f"stages={bindings.stages} is more than the model's {units} units. Lower it.")
-    if bound.get("tensor_parallel", 1) > widest_group(architecture):
+    if bound.get("tensor_parallel", 1) > model.widest_group:
         raise UserError(
             f"tensor_parallel={bindings.tensor_parallel} is more ranks than the model has to share out: it has "
-            f"{workload.decoder.kv_heads} attention heads, and each rank needs a whole one, an FFN column and a token."
+            f"{len(model.whole.kv_heads)} attention heads, and each rank needs a whole one, an FFN column and a token."
         )
     if bound.get("tensor_parallel", 1) > 1 and workload.keeps_matrices_whole:
         raise UserError(
-            "optimizer=adafactor keeps statistics over whole matrices, which tensor_parallel would "
+            f"optimizer={workload.optimizer.name} keeps statistics over whole matrices, which tensor_parallel would "
             "split. Leave tensor_parallel at auto, or choose another optimizer."
         )
     if bound.get("replicas", 1) > workload.samples:
@@ -140,16 +140,16 @@ def check_bindings(bindings: Bindings, workload: Workload, devices: int) -> None
         )
 
 
-def obeys(plan: Plan, bindings: Bindings, architecture: Model) -> bool:
+def obeys(plan: Plan, bindings: Bindings, model: Model) -> bool:
     stages = [stage for replica in plan.replicas for stage in replica.stages]
     recomputed = [
         unit in stage.recompute
         for stage in stages
         for unit in stage.units
-        if can_recompute(architecture, unit) and runs_backward(architecture, unit)
+        if model.units[unit].can_recompute and model.units[unit].runs_backward
     ]
     places = {
-        (stage.residency(shard).of(unit), can_stream(architecture, unit))
+        (stage.residency(shard).of(unit), model.units[unit].can_stream)
         for stage in stages
         for shard in stage.shards
         for unit in stage.units
@@ -158,7 +158,7 @@ def obeys(plan: Plan, bindings: Bindings, architecture: Model) -> bool:
         "auto": True,
         "none": all(place == "resident" for place, _ in places),
         "optimizer": not plan.streams and any(place == "optimizer" for place, _ in places),
-        "all": all(place == "streamed" for place, is_block in places if is_block),
+        "all": all(place == "streamed" for place, can_stream in places if can_stream),
     }
     return (
         bindings.replicas in (None, len(plan.replicas))

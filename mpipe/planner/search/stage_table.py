@@ -1,24 +1,18 @@
-"""For one site, the cheapest recomputation and offload with which each run of units fits, for all runs at once.
+"""For one device group, the cheapest recomputation and offload with which each run of units fits.
 
-This is `predict`'s memory model turned round. The search's tests hold the two together.
+Its memory is a closed form of the simulator's for a rank with one stage, and never less. Tests hold the two together.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mpipe.planner.cost.costs import Costs, DeviceGroup
-from mpipe.planner.cost.sorts import SORTS
-from mpipe.planner.plan import Shard, Stage
+from mpipe.planner.plan import DeviceGroup, Stage
 from mpipe.planner.search.offload_levels import OffloadLevels
-from mpipe.planner.search.runs import ATTN, EMBED, HEAD, MLP, Runs
-
-Recompute = Literal["auto", "none", "all"]
-_BLOCK = [ATTN, MLP]
-_ABSENT = np.iinfo(np.int64).min // 4
+from mpipe.planner.search.run_costs import RankCosts, RunCosts
+from mpipe.planner.search.runs import running
 
 
 @dataclass(frozen=True)
@@ -30,200 +24,162 @@ class Pace:
     overlap: bool
     in_flight: int
     refills: bool
+    """Forward passes follow the first backward pass."""
     reaches_lead: bool
+    """The warm-up is whole."""
     groups: int
-    """In an update. It weighs recomputation against offload, so it is 1 where there is none."""
-
-
-class _Member(NamedTuple):
-    excess: np.ndarray
-    """[run, sort]: bytes over budget at the last unit of each sort, with nothing recomputed or offloaded."""
-    step_excess: np.ndarray
-    savings: np.ndarray
-    """By sort, for each micro-batch that passes a recomputed unit."""
-    step_seconds: np.ndarray
-
-    def of(self, runs: np.ndarray) -> "_Member":
-        return _Member(self.excess[runs], self.step_excess[runs], self.savings, self.step_seconds[runs])
+    """Those of an update. It weighs recomputation against offload, so it is 1 where there is none."""
 
 
 class StageTable:
-    def __init__(
-        self,
-        runs: Runs,
-        costs: Costs,
-        site: DeviceGroup,
-        pace: Pace,
-        recompute: Recompute,
-        state_share: float,
-        ladders: Sequence[OffloadLevels] = (),
-    ) -> None:
-        """Without a ladder for each shard, nothing is offloaded."""
-        self._runs, self._costs, self._site, self._pace = runs, costs, site, pace
-        self._recompute, self._state_share, self._ladders = recompute, state_share, ladders
-        forward, backward = np.array([costs.unit_seconds(site, sort, pace.micro_batch_size) for sort in SORTS]).T
-        runnable = np.isfinite(forward)
-        self._forward, backward = np.where(runnable, forward, 0), np.where(runnable, backward, 0)
-        self._plain_seconds = pace.group_size * (runs.counts @ (self._forward + backward))
-        self._members = [self._member(shard) for shard in site]
+    """Choices of what to recompute are by [class, run], as the position at which each class's recomputed units end."""
 
-        count = len(runs.counts)
+    def __init__(self, costs: RunCosts, pace: Pace, offloads: Sequence[OffloadLevels] = ()) -> None:
+        """Offloads nothing unless it is given the levels of each rank."""
+        self._costs, self._runs, self._pace, self._offloads = costs, costs.runs, pace, offloads
+        self._excess, count = [self._over_budget(rank) for rank in costs.ranks], len(costs.runs)
         self.seconds = np.full(count + 1, np.inf)
-        """By run number: one group forward and backward. Infinite where it does not fit."""
+        """One group's forward and backward time, by run number. It is infinite where the run does not fit."""
         self.step_seconds = np.zeros(count + 1)
-        self._recomputed = np.zeros((count, 2), np.int64)
-        """[run, (attn, mlp)]: how many of the run's first units of that sort to recompute."""
-        self._levels = np.zeros((len(site), count), np.int64)
-        candidates = np.flatnonzero(~(runs.counts[:, ~runnable] > 0).any(1))
-        if ladders:
-            self._weigh_offload(candidates)
+        self._recomputed, self._levels = np.zeros((2, count), np.int64), np.zeros((len(costs.ranks), count), np.int64)
+        if offloads:
+            self._weigh_offload(costs.runnable)
         else:
-            self._consider(candidates, self._levels[:, candidates])
+            self._consider(costs.runnable, self._levels[:, costs.runnable])
+        self._in_class = costs.in_class
+        del self._costs, self._excess  # A search keeps many tables, and these are most of each.
 
-    def stage(self, site: DeviceGroup, start: int, stop: int) -> Stage:
-        """`site` is this table's own or one just like it."""
+    def stage(self, group: DeviceGroup, start: int, stop: int) -> Stage:
+        """Returns the stage for this table's own device group, or for one just like it."""
         runs, number = self._runs, self._runs.number[start, stop]
-        # The earliest ones, since a later unit's own peak comes on top of all that the earlier ones hold.
-        chosen = frozenset(
-            runs.units[start + index]
-            for sort, count in zip(_BLOCK, self._recomputed[number])
-            for index in np.flatnonzero(runs.sorts[start:stop] == sort)[:count]
-        )
-        places = tuple(
-            ladder.residency(start, stop, level) for ladder, level in zip(self._ladders, self._levels[:, number])
-        )
-        return Stage(tuple(runs.units[start:stop]), site, chosen, places if any(map(any, places)) else ())
+        ends = self._recomputed[:, number] - runs.starts[number] + start
+        chosen = [start + np.flatnonzero(own[start:end]) for own, end in zip(self._in_class, ends)]
+        recompute = frozenset(runs.names[index] for own in chosen for index in own.tolist())
+        places = tuple(own.residency(start, stop, level) for own, level in zip(self._offloads, self._levels[:, number]))
+        return Stage(runs.names[start:stop], group, recompute, places if any(map(any, places)) else ())
+
+    def _over_budget(self, rank: RankCosts) -> np.ndarray:
+        """Returns the excess bytes by [peak, run], with nothing recomputed or offloaded."""
+        pace, forward, backward = self._pace, rank.forward, rank.backward
+        if pace.refills:
+            forward = forward + rank.sent_gradient
+        if pace.overlap and pace.reaches_lead:
+            forward = forward + rank.arriving_gradient
+        if pace.overlap and pace.refills:
+            backward = backward + rank.arriving_input
+        return np.maximum(forward, backward) + ((pace.in_flight - 1) * (rank.held + rank.sent_output) - rank.room)
 
     def _weigh_offload(self, runs: np.ndarray) -> None:
-        """Time is nearly linear in both remedies, so the best mixture lies at one of a few corners."""
+        """Tries a few corners. Time is nearly linear in both remedies, so the best mixture lies at one of them."""
 
-        def levels_for(attn: bool, mlp: bool) -> np.ndarray:
-            recomputed = self._runs.counts[runs][:, _BLOCK] * [attn, mlp]
-            needs = (self._need(member.of(runs), runs, recomputed) for member in self._members)
-            return np.stack([ladder.least_level(runs, need) for ladder, need in zip(self._ladders, needs)])
+        def levels_for(cheap: bool, dear: bool) -> np.ndarray:
+            needs = (self._need(index, runs, self._ends(runs, cheap, dear)) for index in range(len(self._offloads)))
+            return np.stack([own.least_level(runs, need) for own, need in zip(self._offloads, needs)])
 
-        least = levels_for(*[self._recompute != "none"] * 2)
+        least = levels_for(True, True)
         self._consider(runs, least)
-        if self._recompute == "auto":
-            recomputes = self._recomputed[runs].any(1)
+        if self._costs.recompute == "auto":
+            recomputes = (self._recomputed[:, runs] > self._runs.starts[runs]).any(0)
             runs, least = runs[recomputes], least[:, recomputes]
             most = levels_for(False, False)
-            unstreamed = np.minimum(np.maximum(self._ladders[0].all_optimizer[runs], least), most)
+            unstreamed = np.minimum(np.maximum(self._offloads[0].order.all_optimizer, least), most)
             tried = [least]
             for levels in (most, unstreamed, levels_for(True, False), levels_for(False, True)):
                 new = np.all([(levels != earlier).any(0) for earlier in tried], axis=0)
                 self._consider(runs[new], levels[:, new])
                 tried.append(levels)
 
+    def _ends(self, runs: np.ndarray, *wholly: bool) -> np.ndarray:
+        return np.stack([(self._runs.stops if each else self._runs.starts)[runs] for each in wholly])
+
     def _consider(self, runs: np.ndarray, levels: np.ndarray) -> None:
-        """Keep these levels of offload, with the least recomputation, for the runs that they make faster."""
-        members = [self._relieved(index, runs, own) for index, own in enumerate(levels)]
-        most = self._runs.counts[runs][:, _BLOCK]
-        allowed, recomputed = most * (self._recompute != "none"), most * (self._recompute == "all")
-        fits = np.all([self._need(member, runs, allowed) <= 0 for member in members], axis=0)
-        if self._recompute == "auto":
-            tight = np.flatnonzero(fits & np.any([(member.excess > 0).any(1) for member in members], axis=0))
-            if tight.size:
-                recomputed[tight] = self._cheapest(runs[tight], [(m.excess[tight], m.savings) for m in members])
-        seconds = self._plain_seconds[runs] + self._pace.group_size * (recomputed @ self._forward[_BLOCK])
-        if self._ladders:
-            seconds += np.max([self._waits(index, runs, own, recomputed) for index, own in enumerate(levels)], axis=0)
-        step = np.max([member.step_seconds for member in members], axis=0)
-        groups = self._pace.groups
-        better = fits & (groups * seconds + step < groups * self.seconds[runs] + self.step_seconds[runs])
+        """Keeps these levels of offload, with the least recomputation, for the runs that they make faster."""
+        costs, everything = self._costs, self._ends(runs, True, True)
+        reliefs = [own.relief[runs, each] for own, each in zip(self._offloads, levels)] or list(levels)
+        fits = np.all([self._need(index, runs, everything) <= each for index, each in enumerate(reliefs)], axis=0)
+        runs, levels, reliefs = runs[fits], levels[:, fits], [each[fits] for each in reliefs]
+        recomputed = self._ends(runs, *[costs.recompute == "all"] * 2)
+        if costs.recompute == "auto":
+            excesses = [excess.take(runs, 1) - relief for excess, relief in zip(self._excess, reliefs)]
+            if (tight := np.flatnonzero(np.any([(each > 0).any(0) for each in excesses], axis=0))).size:
+                recomputed[:, tight] = self._cheapest(runs[tight], [each[:, tight] for each in excesses])
+        starts = self._runs.starts[runs]
+        again = sum(own[ends] - own[starts] for own, ends in zip(costs.recompute_seconds, recomputed))
+        seconds, steps = costs.plain_seconds[runs] + again, [rank.step_seconds[runs] for rank in costs.ranks]
+        if self._offloads:
+            seconds += np.max([self._stalls(index, runs, own, recomputed) for index, own in enumerate(levels)], axis=0)
+            steps = [
+                step + own.extra_step_seconds[runs, each] for step, own, each in zip(steps, self._offloads, levels)
+            ]
+        step, groups = np.max(steps, axis=0), self._pace.groups
+        better = groups * seconds + step < groups * self.seconds[runs] + self.step_seconds[runs]
         kept = runs[better]
         self.seconds[kept], self.step_seconds[kept] = seconds[better], step[better]
-        self._recomputed[kept], self._levels[:, kept] = recomputed[better], levels[:, better]
+        self._recomputed[:, kept], self._levels[:, kept] = recomputed[:, better], levels[:, better]
 
-    def _waits(self, index: int, runs: np.ndarray, levels: np.ndarray, recomputed: np.ndarray) -> np.ndarray:
-        """For fetches. The units that are streamed and those that are recomputed are both the earliest."""
-        streamed, pace = self._ladders[index].streamed_counts(runs, levels), self._pace
-        if not streamed.any():
+    def _stalls(self, index: int, runs: np.ndarray, levels: np.ndarray, recomputed: np.ndarray) -> np.ndarray:
+        """Returns the time for which a rank waits for its streamed units."""
+        costs, order, starts = self._costs, self._offloads[index].order, self._runs.starts[runs]
+        if (levels <= order.all_optimizer).all():
             return np.zeros(len(runs))
-        fetch = partial(self._costs.fetch_seconds, self._site, self._site[index])
-        plain, with_recompute = (
-            np.array([sum(fetch(sort, pace.micro_batch_size, pace.group_size, again)) for sort in SORTS])
-            for again in (False, True)
-        )
-        return streamed @ plain + np.minimum(streamed[:, _BLOCK], recomputed) @ (with_recompute - plain)[_BLOCK]
+        fetch = partial(costs.costs.fetch_seconds, costs.group, costs.group[index])
+        by_key = [
+            [sum(fetch(key, costs.size, costs.group_size, again)) for key in self._runs.keys] for again in (False, True)
+        ]
+        plain, with_recompute = np.array(by_key)[:, self._runs.key_of] * order.can_stream
+        sums = running(np.vstack([plain, costs.in_class * (with_recompute - plain)]))
+        streamed = order.streamed_until(runs, levels)
+        ends = np.vstack([streamed, np.minimum(recomputed, streamed)])
+        return (np.take_along_axis(sums, ends, 1) - sums[:, starts]).sum(0)
 
-    def _relieved(self, index: int, runs: np.ndarray, levels: np.ndarray) -> _Member:
-        """A member's figures for just these runs, after offloading."""
-        member = self._members[index].of(runs)
-        if not self._ladders:
-            return member
-        ladder = self._ladders[index]
-        relief, seconds = ladder.relief[runs, levels], member.step_seconds + ladder.extra_step_seconds[runs, levels]
-        return _Member(member.excess - relief[:, None], member.step_excess - relief, member.savings, seconds)
+    def _need(self, index: int, runs: np.ndarray, recomputed: np.ndarray) -> np.ndarray:
+        """Returns a rank's bytes over budget once these units are recomputed."""
+        rank, excess, starts = self._costs.ranks[index], self._excess[index].take(runs, 1), self._runs.starts[runs]
+        peak_at, group = self._costs.peak_at.take(runs, 1), self._pace.group_size
+        for number, (savings, ends) in enumerate(zip(rank.savings, recomputed)):
+            # A unit ahead of the peak saves a copy for each group in flight, and a later one saves one fewer.
+            first, saved = savings[starts], savings[ends]
+            excess -= group * (
+                (self._pace.in_flight - 1) * (saved - first) + np.minimum(saved, savings[peak_at]) - first
+            )
+            if group > 1:  # The unit at the peak also saves in the rest of its own group.
+                excess -= (ends > peak_at) * self._own_savings(rank, number)[:, None]
+        return np.maximum(excess.max(0), rank.update_excess[runs])
 
-    def _member(self, shard: Shard) -> _Member:
-        costs, runs, pace, site = self._costs, self._runs, self._pace, self._site
-        device, size, group = costs.profile.devices[shard.rank], pace.micro_batch_size, pace.group_size
-        counts, hidden = runs.counts, costs.hidden_bytes(shard.rank, size)
-        has_embed, has_head = counts[:, EMBED] > 0, counts[:, HEAD] > 0
+    def _own_savings(self, rank: RankCosts, number: int) -> np.ndarray:
+        return (self._costs.class_of_peak == number) * (self._pace.group_size - 1) * rank.least_saving
 
-        states = [costs.unit_state(site, shard, sort, self._state_share) for sort in SORTS]
-        tied_copy = (
-            states[HEAD].bytes
-            - costs.unit_state(site, shard, "head", self._state_share, costs.shared_tensors("head")).bytes
-        )
-        state = counts @ [state.bytes for state in states] - (has_embed & has_head) * tied_copy
-        room = device.budget_bytes - costs.fixed_bytes(shard.rank) - state
-        step_seconds = counts @ [state.owned_parameters for state in states] * device.step_seconds_per_parameter
+    def _cheapest(self, runs: np.ndarray, excesses: list[np.ndarray]) -> np.ndarray:
+        """Finds for each number of cheap units the fewest dear ones that make up the rest, and takes the fastest."""
+        costs, group, in_flight = self._costs, self._pace.group_size, self._pace.in_flight
+        starts, stops = self._runs.starts[runs, None], self._runs.stops[runs, None]
+        cheap = self._runs.prefixes(tuple(costs.in_class[0].tolist()))[runs]
+        dear = np.broadcast_to(starts, cheap.shape)
 
-        unit_costs = [costs.unit_cost(shard, sort, size) for sort in SORTS]
-        held, forward_peak, backward_peak = np.array([cost[2:] if cost else (0, 0, 0) for cost in unit_costs]).T
-        buffers = costs.buffer_bytes(
-            shard.rank, size * group, pace.overlap, refills=pace.refills, reaches_lead=pace.reaches_lead
-        )
-        during_forward = runs.sends_gradients * buffers.gradient_out + runs.receives_gradients * buffers.gradient_in
-        during_backward = ~has_embed * buffers.input_in
-        peaks = np.maximum(forward_peak + during_forward[:, None], backward_peak + during_backward[:, None])
-        waiting = [(group - 1) * costs.waiting_bytes(sort, own, hidden) for sort, own in zip(SORTS, held)]
-        others = (pace.in_flight - 1) * (group * (counts @ held) + ~has_head * buffers.output)
-        excess = np.where(
-            counts > 0, (others - room)[:, None] + group * (runs.before @ held) + waiting + peaks, _ABSENT
-        )
+        def dear_savings(missing: np.ndarray, ahead: np.ndarray) -> np.ndarray:
+            if in_flight == 1:
+                return np.where(missing <= ahead, missing, np.inf)
+            return np.maximum(missing / in_flight, (missing - ahead) / (in_flight - 1))
 
-        shares = costs.shares_tied_matrix & (has_embed != has_head) | (len(site) > 1 or self._state_share < 1)
-        updates = [costs.step_bytes(shard.rank, [sort] * (self._state_share > 0), False) for sort in SORTS]
-        step = np.maximum(((counts > 0) * updates).max(1), shares * costs.step_bytes(shard.rank, (), True))
-        return _Member(excess, step - room, np.maximum(held - hidden, 1), step_seconds)
-
-    def _need(self, member: _Member, runs: np.ndarray, recomputed: np.ndarray) -> np.ndarray:
-        """Bytes over budget once so many of each run's units are recomputed."""
-        excess, before = member.excess, self._runs.before[runs]
-        for sort, count in zip(_BLOCK, recomputed.T):
-            is_own = np.arange(len(SORTS)) == sort
-            excess = excess - member.savings[sort] * self._copies(count[:, None], before[:, :, sort], is_own)
-        return np.maximum(excess.max(1), member.step_excess)
-
-    def _copies(self, recomputed: np.ndarray, before: np.ndarray, is_own: np.ndarray | bool) -> np.ndarray:
-        """Activations spared at some unit by recomputing the first units of a sort, which may be its own."""
-        group = self._pace.group_size
-        spared = (self._pace.in_flight - 1) * recomputed + np.minimum(recomputed, before)
-        return spared if group == 1 else group * spared + (group - 1) * (is_own & (recomputed > before))
-
-    def _cheapest(self, runs: np.ndarray, members: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-        """For every number of attention units, the fewest MLPs that make up the rest. Then the fastest pair."""
-        counts, before, in_flight = self._runs.counts[runs], self._runs.before[runs], self._pace.in_flight
-        attn, all_mlps = np.arange(counts[:, ATTN].max() + 1), counts[:, MLP, None]
-        mlp = np.zeros((len(runs), len(attn)))
-        for sort in np.flatnonzero(np.any([(excess > 0).any(0) for excess, _ in members], axis=0)):
-            attn_copies = self._copies(attn, before[:, sort, ATTN, None], sort == ATTN)
-            mlp_before = before[:, sort, MLP, None]
-            for excess, savings in members:
-                missing = np.ceil((excess[:, sort, None] - attn_copies * savings[ATTN]) / savings[MLP])
-                copies = np.ceil(missing / self._pace.group_size)
-                # An MLP ahead of this unit saves a copy for each group in flight, a later one one fewer.
-                late = np.ceil((copies - mlp_before) / (in_flight - 1)) if in_flight > 1 else np.inf
-                needed = np.where(copies <= in_flight * mlp_before, np.ceil(copies / in_flight), late)
-                if sort == MLP and self._pace.group_size > 1:  # The last one also spares its own group.
-                    needed = np.where(
-                        missing <= self._copies(all_mlps, mlp_before, True), np.minimum(needed, all_mlps), needed
-                    )
-                mlp = np.maximum(mlp, needed)
-        possible = (attn <= counts[:, ATTN, None]) & (mlp <= all_mlps)
-        mlp = np.where(possible, mlp, 0)
-        best = np.where(possible, attn * self._forward[ATTN] + mlp * self._forward[MLP], np.inf).argmin(1)
-        return np.stack([best, mlp[np.arange(len(runs)), best]], axis=1)
+        for rank, excess in zip(costs.ranks, excesses):
+            savings, own = rank.savings.astype(float), [self._own_savings(rank, number) / group for number in (0, 1)]
+            first, needed = savings[:, starts], np.zeros(cheap.shape)
+            saved = savings[0][cheap] - first[0]
+            elsewhere = (in_flight - 1) * saved
+            for peak in np.flatnonzero((excess > 0).any(1)):
+                at = costs.peak_at[peak, runs, None]
+                ahead = savings[:, at] - first
+                missing = excess[peak, :, None] / group - elsewhere - np.minimum(saved, ahead[0])
+                if own[0][peak]:
+                    missing -= own[0][peak] * (cheap > at)
+                least = dear_savings(missing, ahead[1])
+                if own[1][peak]:
+                    with_its_own = dear_savings(missing - own[1][peak], ahead[1])
+                    least = np.minimum(least, np.maximum(with_its_own, savings[1][at + 1] - first[1]))
+                np.maximum(needed, least, out=needed)
+            dear = np.maximum(dear, np.searchsorted(savings[1], first[1] + needed))
+        seconds = costs.recompute_seconds[0][cheap] + costs.recompute_seconds[1].take(dear, mode="clip")
+        seconds[dear > stops] = np.inf
+        best = np.arange(len(runs)), seconds.argmin(1)
+        # The caller has seen that recomputing everything fits, which rounding may have hidden here.
+        return np.where(np.isfinite(seconds[best]), np.stack([cheap[best], dear[best]]), stops.T)

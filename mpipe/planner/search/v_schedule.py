@@ -9,42 +9,43 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise, repeat
 
-from mpipe.model.spec import Share
-from mpipe.planner.cost.costs import Costs, DeviceGroup
-from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.plan import DeviceGroup, Plan, Replica, Residency, Shard, Stage
 
 _BISECTIONS = 16
 # A device that does nearly all the work likes a few large micro-batches, and a balanced pipeline needs about so many.
 _MICRO_BATCHES = 8
-# Of the half-blocks that the ends' ranks take, so many come before the other stages.
+# Of the inner units that the ends' ranks take, so many come before the other stages.
 _FRONT_SHARES = (0.0, 0.5)
 
 
-def folds(plan: Plan, costs: Costs) -> Iterator[Plan]:
-    """Starting points for a climb. They need not fit."""
+def v_starts(plan: Plan, costs: Costs) -> Iterator[Plan]:
+    """Yields starting points for a climb. They need not fit."""
     if any(len(replica.stages) > 1 for replica in plan.replicas):
-        options = (_folds(each, costs) if len(each.stages) > 1 else repeat(each) for each in plan.replicas)
+        options = (_of_pipeline(each, costs) if len(each.stages) > 1 else repeat(each) for each in plan.replicas)
         yield from map(Plan, zip(*options))
     if len(plan.replicas) == 1 and not any(map(any, map(plan.residency, plan.ranks))):
         yield from (Plan((replica,)) for replica in _with_spare_device(plan, costs))
 
 
-def _folds(replica: Replica, costs: Costs) -> Iterator[Replica]:
+def _of_pipeline(replica: Replica, costs: Costs) -> Iterator[Replica]:
     first, *middle, last = (stage.shards for stage in replica.stages)
     if len(replica.stages[0].units) > 1:
-        yield _with_embedding_last(replica)
+        yield _with_first_unit_last(replica)
     if not any(stage.residencies for stage in replica.stages):
         yield from _around(replica, first, [*middle, last], costs)
         yield from _around(replica, last, [first, *middle], costs)
 
 
 def _with_spare_device(plan: Plan, costs: Costs) -> Iterator[Replica]:
-    """One that is too slow or small for either end may still be worth some blocks in the middle."""
-    (replica,), whole = plan.replicas, Share.whole(costs.workload.architecture)
+    """Adds a device that is too slow or small for either end, but may be worth some units in the middle."""
+    (replica,), whole = plan.replicas, costs.model.whole
     spare = [(Shard(rank, whole),) for rank in range(len(costs.profile.devices)) if rank not in plan.ranks]
     if spare:
         *others, last = (stage.shards for stage in replica.stages)
-        fastest = min(spare, key=lambda site: sum(_seconds(site, list(costs.sorts)[1:-1], 1, costs)))
+        fastest = min(
+            spare, key=lambda device_group: sum(_seconds(device_group, list(costs.model.units)[1:-1], 1, costs))
+        )
         yield from _around(replica, last, [*others, fastest], costs)
 
 
@@ -57,32 +58,36 @@ def _around(replica: Replica, ends: DeviceGroup, inner: Sequence[DeviceGroup], c
             yield replace(resized, stages=stages)
 
 
-def _with_embedding_last(replica: Replica) -> Replica:
-    """It takes next to no time, so the cuts can stay. Its state joins that of the head."""
+def _with_first_unit_last(replica: Replica) -> Replica:
+    """Keeps the cuts, since an embedding takes next to no time. Its state joins that of the head."""
     first, *middle, last = replica.stages
-    embed = frozenset(first.units[:1])
-    taken = tuple(Residency(embed if any(own) else frozenset()) for own in last.residencies)
-    left = tuple(own._replace(optimizer=own.optimizer - embed) for own in first.residencies)
-    front = Stage(first.units[:1], last.shards, residencies=taken, deferred=last.deferred)
-    rest = replace(first, units=first.units[1:], residencies=left * any(map(any, left)))
+    moved = frozenset(first.units[:1])
+    taken = tuple(Residency(moved if any(own) else frozenset()) for own in last.residencies)
+    left = tuple(Residency(own.optimizer - moved, own.streamed - moved) for own in first.residencies)
+    front = Stage(first.units[:1], last.shards, first.recompute & moved, taken, last.deferred)
+    rest = Stage(
+        first.units[1:], first.shards, first.recompute - moved, left if any(map(any, left)) else (), first.deferred
+    )
     return replace(replica, stages=(front, rest, *middle, last))
 
 
-def _seconds(site: DeviceGroup, units: Sequence[str], size: int, costs: Costs) -> list[float]:
-    return [sum(costs.unit_seconds(site, costs.sorts[unit], size)) for unit in units]
+def _seconds(device_group: DeviceGroup, units: Sequence[str], size: int, costs: Costs) -> list[float]:
+    return [sum(costs.unit_seconds(device_group, costs.model.units[unit].cost_key, size)) for unit in units]
 
 
 def _balanced(
     replica: Replica, ends: DeviceGroup, inner: Sequence[DeviceGroup], front_share: float, costs: Costs
 ) -> tuple[Stage, ...] | None:
-    """The inner stages take all that they can in some time, and the least time that the ends can keep up with wins."""
+    """Gives the inner stages all that they can run in the least time that the ends can keep up with."""
     units = tuple(unit for stage in replica.stages for unit in stage.units)
     recompute = frozenset().union(*(stage.recompute for stage in replica.stages))
 
     size = replica.micro_batch_size
     own = [0.0, *accumulate(_seconds(ends, units, size, costs))]
-    # The inner stages never get `embed` or `head`, which may be too large for them.
-    others = [[0.0, 0.0, *accumulate([*_seconds(site, units[1:-1], size, costs), 0.0])] for site in inner]
+    # The inner stages never get the first or the last unit, which may be too large for them.
+    others = [
+        [0.0, 0.0, *accumulate([*_seconds(device_group, units[1:-1], size, costs), 0.0])] for device_group in inner
+    ]
     if any(math.isinf(seconds[-1]) for seconds in (own, *others)):
         return None
 
@@ -103,4 +108,6 @@ def _balanced(
     if cuts[-1] >= len(units):
         return None
     runs = (units[start:stop] for start, stop in pairwise((0, *cuts, len(units))))
-    return tuple(Stage(run, site, recompute & set(run)) for run, site in zip(runs, (ends, *inner, ends)))
+    return tuple(
+        Stage(run, device_group, recompute & set(run)) for run, device_group in zip(runs, (ends, *inner, ends))
+    )

@@ -1,32 +1,44 @@
-"""One rank's optimizer, over the three places in which a unit's state can live."""
+"""One rank's optimizer, over every tier in which it keeps state."""
 
 from collections.abc import Mapping
-from typing import get_args
 
 from mpipe.hardware.device import Device
-from mpipe.hardware.meter import on_host
+from mpipe.model.storage import DEVICE, HOST, TIERS, Place
+from mpipe.optim.norm import squared_norm
 from mpipe.optim.slot import Slot, Step
-from mpipe.optim.updater import squared_norm, update
-from mpipe.planner.cost.profile import Workload
-from mpipe.planner.plan import Place
+from mpipe.planner.cost.workload import Workload
 from mpipe.runtime.state.offloaded_step import OffloadedStep
 
 
 class RankOptimizer:
+    """A parameter is updated where its state is. If its weights are elsewhere, they and the gradients are staged."""
+
     def __init__(self, slots: Mapping[Place, list[Slot]], workload: Workload, device: Device) -> None:
-        self._options, self._host_chunk = workload.optimizer, workload.host_chunk_elements
-        self._chunk, self._fused = workload.chunk_elements(device.traits.chunk_elements), device.traits.fused
-        self._resident, self._offloaded, self._streamed = (slots.get(place, []) for place in get_args(Place))
-        self._host_update = OffloadedStep(self._offloaded, workload, device)
+        self._rule, self._slots, self._fused = workload.rule, slots, device.traits.fused
+        self._chunks = {
+            DEVICE: workload.chunk_elements(device.traits.chunk_elements),
+            HOST: workload.host_chunk_elements,
+        }
+        apart = (place for place in slots if TIERS[place].weights is not TIERS[place].optimizer)
+        self._staged = {place: OffloadedStep(slots[place], workload, device) for place in apart}
 
     def squared_gradient_norm(self) -> float:
-        with on_host():
-            at_home = squared_norm([slot.grad for slot in self._streamed], self._host_chunk)
-        return at_home + squared_norm([slot.grad for slot in self._resident + self._offloaded], self._chunk)
+        total = 0.0
+        for tier in (HOST, DEVICE):
+            gradients = [
+                slot.grad for place, own in self._slots.items() if TIERS[place].weights is tier for slot in own
+            ]
+            with tier.scope():
+                total += squared_norm(gradients, self._chunks[tier])
+        return total
 
     def step(self, step: Step) -> None:
-        # First, so that a card does it meanwhile.
-        update(self._resident, self._options, step, self._chunk, self._fused)
-        with on_host():
-            update(self._streamed, self._options, step, self._host_chunk)
-        self._host_update.apply(step)
+        """Starts with the device's own parameters, so that a card updates those while the host does the rest."""
+        for place, (tier, _) in TIERS.items():
+            if place in self._slots and place not in self._staged:
+                with tier.scope():
+                    self._rule.update(
+                        self._slots[place], step, self._chunks[tier], self._fused if tier is DEVICE else ()
+                    )
+        for staged in self._staged.values():
+            staged.apply(step)

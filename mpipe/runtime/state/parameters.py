@@ -2,21 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mpipe.config.settings import Optimizer
 from mpipe.hardware.device import Device
 from mpipe.hardware.meter import on_host
-from mpipe.model.decoder.weights import WeightSource
+from mpipe.model.model import WeightSource
 from mpipe.model.spec import TensorSpec
+from mpipe.model.storage import DEVICE, TIERS, Formats, ParameterStorage, Place, Storage
+from mpipe.model.unit import Unit
+from mpipe.optim.rule import Rule
 from mpipe.optim.slot import Slot
 from mpipe.planner.ownership import Piece
-from mpipe.planner.plan import RESIDENT, Place, Residency
-from mpipe.runtime.state.prefetch import AnyUnit, Prefetcher
+from mpipe.planner.plan import RESIDENT, Residency
+from mpipe.runtime.state.prefetch import Prefetcher
 
 
 class _Held(NamedTuple):
@@ -25,33 +26,27 @@ class _Held(NamedTuple):
     place: Place
     weight: Tensor
     gradient: Tensor | None
-    """A streamed unit's are those in host RAM."""
+    """These two are in the tier in which they stay between uses."""
 
 
 class Parameters:
-    """Gives units real tensors in place of their `meta` ones. A tied matrix is made once."""
+    """Allocates the units' tensors in their formats and tiers, and binds them. A shared tensor is made once."""
 
     def __init__(
-        self,
-        units: Sequence[AnyUnit],
-        device: Device,
-        dtype: torch.dtype,
-        gradient_dtype: torch.dtype,
-        residency: Residency = RESIDENT,
+        self, units: Sequence[Unit], device: Device, formats: Formats, residency: Residency = RESIDENT
     ) -> None:
-        self._device = device
-        self.prefetcher = Prefetcher(
-            [unit for unit in units if unit.name in residency.streamed], device, dtype, gradient_dtype
-        )
+        self._formats = formats
+        streamed = [unit for unit in units if TIERS[residency.of(unit.name)].weights is not DEVICE]
+        self.prefetcher = Prefetcher(streamed, device, formats)
         self._held: dict[str, _Held] = {}
         made: dict[str, Tensor] = {}
-        for unit, spec in [(each, spec) for each in units for spec in each.specs]:
+        for unit, spec in [(each, spec) for each in units for spec in each.spec.tensors]:
             if spec.name not in made:
                 place = residency.of(unit.name)
-                if place == "streamed":
+                if unit in streamed:
                     used, home = (self.prefetcher.views(unit, spec, on_device) for on_device in (True, False))
                 else:
-                    used = home = _allocate(spec, unit.part, device, dtype, gradient_dtype)
+                    used = home = _allocate(spec, unit.part, device, formats.storage(spec, place))
                 made[spec.name] = (
                     used[0].view(unit.shape_of(spec)) if spec.buffer_type else _parameter(*used, unit.shape_of(spec))
                 )
@@ -67,15 +62,14 @@ class Parameters:
     def gradient(self, piece: Piece) -> Tensor:
         return self._rows(piece, self._held[piece.spec.name].gradient)
 
-    def own(self, pieces: Sequence[Piece], options: Optimizer, master_dtype: torch.dtype) -> None:
+    def own(self, pieces: Sequence[Piece], rule: Rule) -> None:
+        """Allocates the optimizer state of the rows that this rank updates."""
         self._owned = pieces
         for piece in pieces:
-            if piece.spec.trained:
-                is_resident = self._held[piece.spec.name].place == "resident"
-                home = self._device.torch_device if is_resident else torch.device("cpu")
-                with nullcontext() if is_resident else on_host():
-                    tensors = (self.weight(piece), self.gradient(piece))
-                    self.slots[piece] = Slot.around(piece.spec, *tensors, options, master_dtype, home)
+            if (spec := piece.spec).trained:
+                storage = self._formats.storage(spec, self._held[spec.name].place)
+                shapes = rule.state_shapes(spec, len(piece.rows))
+                self.slots[piece] = Slot.around(spec, self.weight(piece), self.gradient(piece), shapes, storage)
 
     def slots_by_place(self) -> dict[Place, list[Slot]]:
         by_place = defaultdict(list)
@@ -84,15 +78,16 @@ class Parameters:
         return by_place
 
     def stored(self) -> dict[Piece, dict[str, Tensor]]:
-        """This rank's part of a checkpoint."""
+        """Returns this rank's part of a checkpoint."""
         trained = {piece: {"weight": slot.master, **slot.state} for piece, slot in self.slots.items()}
         return {piece: trained.get(piece) or {"weight": self.weight(piece)} for piece in self._owned}
 
     def fill(self, source: WeightSource) -> None:
-        """One tensor at a time. Master copies take the source's full precision."""
+        """Loads one tensor at a time. Master copies take the source's full precision."""
         masters: dict[str, list[tuple[Piece, Tensor]]] = defaultdict(list)
         for piece, slot in self.slots.items():
-            masters[piece.spec.name] += [(piece, slot.master)] * slot.has_master
+            if slot.has_master:
+                masters[piece.spec.name].append((piece, slot.master))
         with on_host():
             for held in self._held.values():
                 values = source.read(held.spec, held.rows)
@@ -102,8 +97,8 @@ class Parameters:
                 del values
 
     def zero_gradients(self) -> None:
-        """The streamer zeroes its own, on the device."""
-        on_device = (held.gradient for held in self._held.values() if held.place != "streamed")
+        """Zeroes those on the device. The prefetcher zeroes the others as it fetches them."""
+        on_device = (held.gradient for held in self._held.values() if TIERS[held.place].weights is DEVICE)
         if gradients := [gradient for gradient in on_device if gradient is not None]:
             torch._foreach_zero_(gradients)
 
@@ -112,15 +107,13 @@ class Parameters:
         return held.narrow(0, piece.rows.start - self._held[piece.spec.name].rows.start, len(piece.rows))
 
 
-def _allocate(
-    spec: TensorSpec, part: range, device: Device, dtype: torch.dtype, gradient_dtype: torch.dtype
-) -> tuple[Tensor, Tensor | None]:
+def _allocate(spec: TensorSpec, part: range, device: Device, storage: ParameterStorage) -> tuple[Tensor, Tensor | None]:
     shape = (spec.rows_in_memory(part, device.traits.vocabulary_multiple), *spec.shape[1:])
 
-    def zeros(dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=device.torch_device)[: len(spec.rows(part))]
+    def zeros(own: Storage) -> Tensor:
+        return own.zeros(shape, device.torch_device)[: len(spec.rows(part))]
 
-    return zeros(getattr(torch, spec.buffer_type or "", dtype)), zeros(gradient_dtype) if spec.trained else None
+    return zeros(storage.weight), zeros(storage.gradient) if storage.gradient else None
 
 
 def _parameter(weight: Tensor, gradient: Tensor | None, shape: tuple[int, ...]) -> nn.Parameter:

@@ -1,14 +1,29 @@
-"""Weight sources that add fresh LoRA adapters to a model, or fold trained ones into it."""
+"""LoRA: the adapters' tensors, and the weight sources that add fresh ones to a model or merge trained ones into it."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.decoder.weights import WeightSource
-from mpipe.model.spec import TensorSpec, adapters_of
+from mpipe.model.decoder.options import Lora
+from mpipe.model.model import WeightSource
+from mpipe.model.spec import Matrix, TensorSpec
 from mpipe.utils.seeds import derive_seed
+
+
+def adapters_of(lora: Lora, spec: TensorSpec) -> Iterator[tuple[Matrix, TensorSpec, TensorSpec]]:
+    """Yields each targeted matrix of a tensor, with the `rows` and `columns` whose product LoRA adds to it."""
+    unit = spec.name.rpartition(".")[0]
+    for matrix in spec.matrices:
+        if len(spec.shape) == 2 and matrix.name in lora.targets:
+            rows, columns = f"lora_{matrix.name}_rows", f"lora_{matrix.name}_columns"
+            height = spec.shape[0] // spec.rows_each * len(matrix.rows)
+            yield (
+                matrix,
+                TensorSpec(f"{unit}.{rows}", rows, (height, lora.rank), len(matrix.rows)),
+                TensorSpec(f"{unit}.{columns}", columns, (lora.rank, spec.shape[1]), partial=True),
+            )
 
 
 @dataclass(frozen=True)
@@ -32,14 +47,16 @@ class WithFreshAdapters:
 
 @dataclass(frozen=True)
 class Merged:
-    """The weights of `architecture.plain` that compute what `architecture` does."""
+    """The weights of a plain model that computes what an adapted one does."""
 
     source: WeightSource
-    architecture: Architecture
+    lora: Lora | None
+    tensors: Mapping[str, TensorSpec]
+    """Those of the adapted model, whose frozen blocks have no adapters."""
 
     def read(self, spec: TensorSpec, rows: range) -> Tensor:
-        lora = self.architecture.lora
-        if lora is None or not (adapters := list(adapters_of(self.architecture, spec))):
+        lora = self.lora
+        if not (lora and (adapters := [each for each in adapters_of(lora, spec) if each[1].name in self.tensors])):
             return self.source.read(spec, rows)
         part = spec.part(rows)
         whole = spec.rows(part)

@@ -1,0 +1,92 @@
+"""How each tensor of a parameter is stored: a format, which says how it is encoded, and a tier, which says where."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mpipe.hardware.meter import on_host
+from mpipe.model.spec import TensorSpec
+
+
+@dataclass(frozen=True)
+class Format:
+    """An encoding of a tensor's elements. The planner counts `nbytes`, and the runtime allocates `zeros`."""
+
+    dtype: torch.dtype
+
+    def nbytes(self, elements: int) -> int:
+        return elements * self.dtype.itemsize
+
+    def zeros(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        return torch.zeros(shape, dtype=self.dtype, device=device)
+
+
+FP32 = Format(torch.float32)
+
+
+class Tier(NamedTuple):
+    """A place for tensors."""
+
+    device: torch.device | None
+    """None: the rank's own device."""
+    scope: Callable[[], AbstractContextManager[object]]
+    """Tensors that are made in this scope count against the tier's memory."""
+
+
+DEVICE, HOST = Tier(None, nullcontext), Tier(torch.device("cpu"), on_host)
+
+
+class Storage(NamedTuple):
+    format: Format
+    tier: Tier
+
+    def zeros(self, shape: tuple[int, ...], rank_device: torch.device) -> Tensor:
+        with self.tier.scope():
+            return self.format.zeros(shape, self.tier.device or rank_device)
+
+
+class Tiers(NamedTuple):
+    """Where a unit's tensors stay between uses."""
+
+    weights: Tier
+    """The gradients stay with them."""
+    optimizer: Tier
+
+
+Place = Literal["resident", "optimizer", "streamed"]
+TIERS: dict[Place, Tiers] = {
+    "resident": Tiers(DEVICE, DEVICE),
+    "optimizer": Tiers(DEVICE, HOST),
+    "streamed": Tiers(HOST, HOST),
+}
+
+
+class ParameterStorage(NamedTuple):
+    """The storage of each tensor of one parameter. None marks those that it does not have."""
+
+    weight: Storage
+    gradient: Storage | None = None
+    master: Storage | None = None
+    state: Storage | None = None
+
+
+class Formats(NamedTuple):
+    """The formats that one rank uses."""
+
+    weight: Format = FP32
+    gradient: Format = FP32
+    master: Format = FP32
+    """The most exact copy of the weights, which checkpoints store. It is a tensor of its own if `weight` differs."""
+    state: Format = FP32
+
+    def storage(self, spec: TensorSpec, place: Place = "resident") -> ParameterStorage:
+        weights, optimizer = TIERS[place]
+        weight = Storage(Format(getattr(torch, spec.buffer_type)) if spec.buffer_type else self.weight, weights)
+        if not spec.trained:
+            return ParameterStorage(weight)
+        master = None if self.master == self.weight else Storage(self.master, optimizer)
+        return ParameterStorage(weight, Storage(self.gradient, weights), master, Storage(self.state, optimizer))

@@ -1,0 +1,129 @@
+"""What each rank stores in each tier under a plan, and what the update's actions cost it."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from mpipe.model.spec import CostKey
+from mpipe.model.storage import DEVICE, FP32, TIERS, Place, Tier
+from mpipe.planner.cost.costs import Costs, State
+from mpipe.planner.cost.workload import StateBytes
+from mpipe.planner.plan import Plan, Replica, Shard, Stage
+from mpipe.planner.schedule import Op
+
+_PREFETCH_BUFFERS = 2
+
+
+@dataclass
+class Footprint:
+    """The units of one rank, as they are added stage by stage."""
+
+    rank: int
+    group: tuple[int, ...]
+    costs: Costs
+    states: dict[Place, list[tuple[State, int]]] = field(default_factory=lambda: defaultdict(list))
+    stepped_on_device: set[CostKey] = field(default_factory=set)
+    shared: dict[str, int] = field(default_factory=dict)
+    """The elements that learn in each of its tensors that several units hold."""
+    peers: set[int] = field(default_factory=set)
+    """The ranks of other stages or replicas with which it exchanges gradients."""
+    exchanged: int = 0
+    """It exchanges so many elements with them."""
+
+    def add(self, replica: Replica, stage: Stage, shard: Shard) -> None:
+        costs = self.costs
+        offloaded, streamed = map(costs.count, stage.residency(shard))
+        for key, count in costs.count(stage.units).items():
+            shared = costs.shared_tensors(key)
+            present = shared and shared.intersection(self.shared)
+            state = costs.unit_state(stage.shards, shard, key, replica.state_share, present)
+            if stage.residencies:
+                self.states["optimizer"] += [(state, offloaded[key])] if key in offloaded else []
+                self.states["streamed"] += [(state, streamed[key])] if key in streamed else []
+                count -= offloaded[key] + streamed[key]
+            self.states["resident"].append((state, count))
+            if count and replica.state_share:
+                self.stepped_on_device.add(key)
+            for spec in (unit := costs.model.examples[key]).tensors if shared else ():
+                if spec.name in shared:
+                    rows = len(spec.rows(shard.share.along(unit.axis))) if spec.trained else 0
+                    self.shared[spec.name] = rows * spec.row_size
+
+    @property
+    def step_seconds(self) -> float:
+        device = self.costs.profile.devices[self.rank]
+        return sum(self._owned(place) * device.step_seconds(place) for place in self.states)
+
+    @property
+    def update_bytes(self) -> dict[Op, int]:
+        return self.costs.update_bytes(self.rank, self.stepped_on_device, bool(self.peers) or len(self.group) > 1)
+
+    def stored_in(self, tier: Tier) -> StateBytes:
+        """Returns the state that stays in a tier, with the buffers that the tier needs for what stays in another."""
+        weights = gradients = optimizer = 0
+        for place, tiers in TIERS.items():
+            state = State.total(self.states[place])
+            if tiers.weights is tier:
+                weights, gradients = weights + state.weight_bytes, gradients + state.gradient_bytes
+            if tiers.optimizer is tier:
+                optimizer += state.optimizer_bytes
+        if tier is DEVICE and (streamed := self.states["streamed"]):
+            buffers = min(sum(count for _, count in streamed), _PREFETCH_BUFFERS)
+            weights += buffers * max(state.weight_bytes for state, _ in streamed)
+            gradients += buffers * max(state.gradient_bytes for state, _ in streamed)
+        elif tier is not DEVICE and ((staged := self._owned("optimizer")) or self._owned("streamed")):
+            staging = self.costs.staging_bytes(self.rank) if staged else 0
+            optimizer += staging + self.costs.host_scratch_bytes(self.rank)
+        return StateBytes(weights, gradients, optimizer)
+
+    def _owned(self, place: Place) -> int:
+        return sum(count * state.owned_parameters for state, count in self.states.get(place, ()))
+
+
+def footprints(plan: Plan, costs: Costs) -> dict[int, Footprint]:
+    """Returns that of each rank which has work."""
+    found: dict[int, Footprint] = {}
+    for replica, stage, shard in plan.placements():
+        if shard.rank not in found:
+            found[shard.rank] = Footprint(shard.rank, stage.ranks, costs)
+        found[shard.rank].add(replica, stage, shard)
+    if len(plan.replicas) > 1:
+        _pair_replicas(plan, found)
+        return found
+    sharing = [each for each in found.values() if each.shared]
+    for own in sharing:
+        others = [other for other in sharing if other.group != own.group]
+        for name, elements in own.shared.items():
+            if elements and (holders := [other.rank for other in others if name in other.shared]):
+                own.peers.update(holders)
+                own.exchanged += elements
+    return found
+
+
+def _pair_replicas(plan: Plan, found: dict[int, Footprint]) -> None:
+    for replica in plan.replicas:
+        others = [theirs for other in plan.replicas if other is not replica for theirs in other.stages]
+        for stage in replica.stages:
+            overlapping = (each for each in others if each.units[0] in stage.units or stage.units[0] in each.units)
+            peers = {shard.rank for each in overlapping for shard in each.shards}
+            for rank in stage.ranks:
+                found[rank].peers |= peers
+    for own in found.values():
+        own.exchanged = sum(n * state.held_parameters for states in own.states.values() for state, n in states)
+
+
+def update_action_seconds(found: dict[int, Footprint], costs: Costs) -> dict[Op, dict[object, float]]:
+    """Returns the time of each action on each device or link. The step's includes the gradient norm's."""
+    devices, bucket = costs.profile.devices, costs.workload.bucket_elements
+    seconds: dict[Op, dict[object, float]] = defaultdict(lambda: defaultdict(float))
+    for rank, own in found.items():
+        seconds[Op.OPTIMIZER_STEP][rank] = own.step_seconds
+        if not own.peers:
+            continue
+        link, machine = costs.slowest_link((rank,), tuple(sorted(own.peers))), devices[rank].machine
+        # The ranks of a machine queue for its one network link.
+        resource = ("machine", machine) if any(devices[peer].machine != machine for peer in own.peers) else rank
+        latency = math.ceil(own.exchanged / bucket) * link.latency_seconds
+        for op, sent in ((Op.REDUCE_GRADIENTS, FP32), (Op.BROADCAST_WEIGHTS, costs.formats(rank).weight)):
+            seconds[op][resource] += latency + sent.nbytes(own.exchanged) / link.bytes_per_second
+    return seconds

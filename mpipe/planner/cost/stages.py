@@ -1,0 +1,103 @@
+"""Adds the costs of units up to those of a stage's passes, which are what the simulator replays."""
+
+import math
+
+from mpipe.model.spec import CostKey
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.simulate import Moment, StageBytes, StageTimes
+from mpipe.planner.plan import DeviceGroup, Replica, Shard, Stage
+
+
+def stage_times(replica: Replica, costs: Costs) -> tuple[StageTimes, ...]:
+    """Returns nothing if some unit cannot run."""
+    size, group, stages = replica.micro_batch_size, replica.group_size, replica.stages
+    times = []
+    for index, stage in enumerate(stages):
+        forward, backward = compute_seconds(stage, stage.shards, size, costs)
+        if math.isinf(forward):
+            return ()
+        onward = back = 0.0
+        if index + 1 < len(stages):
+            cut = costs.model.units[stages[index + 1].units[0]].input
+            onward = costs.send_seconds(stage.shards, stages[index + 1].shards, size * group, cut)
+        if index:
+            cut = costs.model.units[stage.units[0]].input
+            back = costs.send_seconds(stage.shards, stages[index - 1].shards, size * group, cut)
+        weights = _deferred_seconds(stage, size, costs) if stage.deferred else 0.0
+        stalls = _fetch_seconds(stage, size, group, costs)
+        times.append(StageTimes(group * forward, group * backward, onward, back, weights, *stalls))
+    return tuple(times)
+
+
+def compute_seconds(stage: Stage, group: DeviceGroup, size: int, costs: Costs) -> tuple[float, float]:
+    """Returns the time of one micro-batch on these of the stage's ranks, forward and backward."""
+    forward = backward = 0.0
+    recomputed = costs.count(stage.recompute)
+    for key, count in costs.count(stage.units).items():
+        unit_forward, unit_backward = costs.unit_seconds(group, key, size)
+        if math.isinf(unit_forward):
+            return math.inf, math.inf
+        forward += count * unit_forward
+        backward += count * unit_backward + (recomputed[key] * unit_forward if unit_backward else 0.0)
+    return forward, backward
+
+
+def _deferred_seconds(stage: Stage, size: int, costs: Costs) -> float:
+    def of_unit(shard: Shard, key: CostKey) -> float:
+        cost, deferral = costs.unit_cost(shard, key, size), costs.deferral(shard, key, size)
+        return deferral.share * cost.backward_seconds if cost and deferral else 0.0
+
+    counts = costs.count(stage.units).items()
+    return max(sum(count * of_unit(shard, key) for key, count in counts) for shard in stage.shards)
+
+
+def _fetch_seconds(stage: Stage, size: int, group: int, costs: Costs) -> tuple[float, float]:
+    waits = [(0.0, 0.0)]
+    for shard, (_, streamed) in zip(stage.shards, stage.residencies):
+        each = [
+            (count, *costs.fetch_seconds(stage.shards, shard, key, size, group, is_recomputed))
+            for is_recomputed, units in ((False, streamed - stage.recompute), (True, streamed & stage.recompute))
+            for key, count in costs.count(units).items()
+        ]
+        waits.append((sum(n * onward for n, onward, _ in each), sum(n * back for n, _, back in each)))
+    return max(waits, key=sum)
+
+
+def stage_bytes(replica: Replica, index: int, shard: Shard, samples: int, costs: Costs) -> StageBytes | None:
+    """Returns None if some unit cannot run."""
+    stage, size, units = replica.stages[index], replica.micro_batch_size, costs.model.units
+    group = min(replica.group_size, replica.micro_batches(samples))
+    # `saved` is what the earlier units hold. Backward peaks are noted relative to all that the stage defers.
+    saved = deferred = weights_scratch = 0
+    forward, backward = [], []
+    for unit in map(units.__getitem__, stage.units):
+        if (own := costs.activations(shard, unit.cost_key, size)) is None:
+            return None
+        backward_peak = own.backward_peak
+        if stage.deferred and unit.can_defer:
+            if (deferral := costs.deferral(shard, unit.cost_key, size)) is None:
+                return None
+            deferred += deferral.held_bytes
+            backward_peak, weights_scratch = deferral.backward_peak_bytes, max(weights_scratch, deferral.working_bytes)
+        kept = own.checkpointed if unit.name in stage.recompute else own.held
+        around = saved + (group - 1) * own.waiting(kept)
+        forward.append((around + own.forward_peak, own.forward_peak - own.held))
+        if unit.runs_backward:
+            backward.append((around - deferred + backward_peak, backward_peak - own.held))
+        saved += group * kept
+    peak, transient = max(backward, default=(0, 0))
+
+    first, last, at_once = units[stage.units[0]], units[stage.units[-1]], size * group
+    has_next = index + 1 < len(replica.stages)
+    sends_gradient = index > 0 and units[replica.stages[index - 1].units[-1]].runs_backward
+    return StageBytes(
+        Moment(*max(forward)),
+        Moment(peak + deferred, transient),
+        saved,
+        deferred,
+        weights_scratch,
+        sent_output=costs.sent_bytes(last.output, shard.rank, at_once) if has_next else 0,
+        sent_gradient=costs.sent_bytes(first.input, shard.rank, at_once) if sends_gradient else 0,
+        arriving_input=costs.arriving_bytes(first.input, at_once) if index else 0,
+        arriving_gradient=costs.arriving_bytes(last.output, at_once) if has_next and last.runs_backward else 0,
+    )

@@ -1,0 +1,94 @@
+"""All that the planner knows of the job."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from mpipe.config.settings import Optimizer, Precision
+from mpipe.hardware.device import DTYPES
+from mpipe.model.model import Model
+from mpipe.model.spec import Boundary, TensorSpec
+from mpipe.model.storage import FP32, Format, Formats, Storage
+from mpipe.optim.rule import Rule, rule_for
+
+
+class StateBytes(NamedTuple):
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    """This includes master weights."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Model
+    tokens_per_sample: int
+    samples: int
+    """Those of one update. A batch that is never cut counts as one sample, and its own samples as tokens."""
+    memory_efficient: bool = False
+    fp32_gradients: bool = False
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    keeps_keys: bool = False
+    """Attention keeps its keys and values, as in generating text."""
+
+    @property
+    def rule(self) -> Rule:
+        return rule_for(self.optimizer)
+
+    @property
+    def keeps_matrices_whole(self) -> bool:
+        return self.rule.needs_whole_matrices and self.model.learns
+
+    def formats(self, precision: Precision) -> Formats:
+        """Returns the formats of a rank that computes in this precision."""
+        weight = FP32 if self.model.uses_autocast else Format(DTYPES[precision])
+        master = weight if self.memory_efficient else FP32
+        return Formats(weight, FP32 if self.fp32_gradients and master.dtype == torch.bfloat16 else master, master)
+
+    def boundary_bytes(self, boundary: Boundary, samples: int, precision: Precision) -> int:
+        per_token = boundary.width * DTYPES[precision].itemsize
+        return samples * (self.tokens_per_sample * per_token + boundary.measured_bytes)
+
+    def tensor_bytes(self, spec: TensorSpec, rows: int, owned: int, formats: Formats, alignment: int = 1) -> StateBytes:
+        """Returns what a rank stores for so many rows of a parameter, of which it updates `owned`."""
+        weight, gradient, master, state = formats.storage(spec)
+
+        def size(storage: Storage | None, elements: int) -> int:
+            return -(-storage.format.nbytes(elements) // alignment) * alignment if storage else 0
+
+        kept = sum(size(state, math.prod(shape)) for shape in self.rule.state_shapes(spec, owned).values())
+        elements = rows * spec.row_size
+        return StateBytes(size(weight, elements), size(gradient, elements), kept + size(master, owned * spec.row_size))
+
+    def state_bytes(self, precision: Precision) -> StateBytes:
+        """Returns what one copy of the model stores."""
+        formats, specs = self.formats(precision), self.model.tensors.values()
+        sizes = (self.tensor_bytes(spec, spec.shape[0], spec.shape[0], formats) for spec in specs)
+        return StateBytes(*map(sum, zip(*sizes)))
+
+    def checkpoint_bytes(self, precision: Precision) -> int:
+        """Returns the size of a checkpoint, which stores master weights in place of 16-bit ones."""
+        (weights, _, optimizer), formats = self.state_bytes(precision), self.formats(precision)
+        replaced = 0 if formats.master == formats.weight else self.model.count_parameters(trained_only=True)
+        return weights + optimizer - formats.weight.nbytes(replaced)
+
+    def chunk_elements(self, preferred: int) -> int:
+        """Shrinks a scratch buffer with the model, so that it never dominates a small budget."""
+        return min(preferred, self.model.usual_matrix)
+
+    @property
+    def bucket_elements(self) -> int:
+        """Shared gradients and weights travel this many at a time."""
+        return self.chunk_elements(2**22)
+
+    @property
+    def host_chunk_elements(self) -> int:
+        """This many stay in a CPU's cache."""
+        return self.chunk_elements(2**18)
+
+    @property
+    def staging_elements(self) -> int:
+        """Gradients go to the host's optimizer, and weights come back, this many at a time."""
+        return self.model.largest_tensor if self.keeps_matrices_whole else self.bucket_elements
