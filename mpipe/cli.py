@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from importlib import import_module
 
 from mpipe import __version__
 from mpipe.errors import SharedError, UserError, describe_os_error, did_you_mean
@@ -88,9 +89,9 @@ def _run(words: list[str], flags: frozenset[str], stop: StopRequest, report: Cal
     arguments, overrides = split_words([word for word in rest if word not in flags], _ARGUMENTS[command])
     recipe = load_recipe(arguments.get("recipe"), overrides)
 
-    from mpipe.commands import invocation as commands
+    from mpipe.commands.invocation import Invocation
 
-    return commands.COMMANDS[command](commands.Invocation(words, recipe, arguments, flags, stop, report))
+    return import_module(f"mpipe.commands.{command}").run(Invocation(words, recipe, arguments, flags, stop, report))
 
 
 def _report_once(error: UserError, report: Callable[[UserError], None]) -> None:

@@ -1,5 +1,6 @@
 """`mpipe doctor` reports on the devices, their kernels and their links. The links were tried when the workers met."""
 
+from mpipe.commands.invocation import Invocation
 from mpipe.config.recipe import Recipe
 from mpipe.jobs.text_job import TextJob
 from mpipe.measure.kernel_trials import choose_on_every_rank
@@ -10,15 +11,17 @@ from mpipe.workers.check_up import carrier, examine, kernel_lines, machine_lines
 from mpipe.workers.worker import Worker
 
 
+def run(call: Invocation) -> int:
+    return call.on_workers(doctor)
+
+
 def doctor(worker: Worker, recipe: Recipe) -> int:
     findings, devices, links = examine(worker), worker.devices, worker.devices.links
     rows = [["rank", "device", "name", "free", "native types", "torch"]]
     for rank, (found, label, traits) in enumerate(zip(findings, devices.labels, devices.traits)):
-        rows.append(
-            [str(rank), label, found.name, format_bytes(found.free_bytes), " ".join(traits.native), found.build]
-        )
-    lines = [*table(rows), ""]
-    lines += _kernel_table(worker, recipe)
+        free_memory = format_bytes(found.free_bytes)
+        rows.append([str(rank), label, found.name, free_memory, " ".join(traits.native), found.build])
+    lines = [*table(rows), "", *_kernel_table(worker, recipe)]
     if links:
         rows = [["link", "by", "latency", "rate", "values"]]
         for pair, link in links.items():
@@ -32,7 +35,8 @@ def doctor(worker: Worker, recipe: Recipe) -> int:
         workload = worker.world.once(lambda: TextJob.draft(recipe, resuming=False).workload)
         size = max(map(workload.checkpoint_bytes, set(devices.precisions)))
         lines[-1] += f" A checkpoint takes {format_bytes(size)}."
-        problems += ["Warning: there is no room for a checkpoint beside the one that it replaces."] * (free < 2 * size)
+        if free < 2 * size:
+            problems.append("Warning: there is no room for a checkpoint beside the one that it replaces.")
     worker.say("\n".join([*lines, *(problems or ["No problems found."])]))
     return 0
 

@@ -1,4 +1,4 @@
-"""Writes any model that mpipe can load as a folder that `transformers` can."""
+"""`mpipe export` writes any model that mpipe can load as a folder that `transformers` can load."""
 
 import json
 from collections.abc import Iterator
@@ -10,8 +10,11 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from mpipe.commands.invocation import Invocation
+from mpipe.config.recipe import Recipe
 from mpipe.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from mpipe.errors import UserError
+from mpipe.hardware.device import DTYPES
 from mpipe.interop.hf.base_files import with_ids
 from mpipe.interop.hf.configs import FAMILIES, config_for, to_document
 from mpipe.interop.hf.family import Config
@@ -30,12 +33,22 @@ from mpipe.jobs.vocabulary import replacing_own
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.weights import WeightSource
 from mpipe.model.spec import count_parameters, model_tensors
+from mpipe.report.display import say
 from mpipe.utils.files import building_folder
 from mpipe.utils.hub import CONFIG_FILE
 from mpipe.utils.sizes import GIB
 
 _SHARD_BYTES = GIB
 _FEWEST_POSITIONS = 1024
+
+
+def run(call: Invocation) -> int:
+    checkpoint, out = (call.required(name, "checkpoint=X out=DIR") for name in ("checkpoint", "out"))
+    dtype = _export_type(call)
+    if idle := sorted(call.recipe.typed - {"precision", "tokenizer", "data"}):
+        say(f"Note: export has no use for {', '.join(idle)}.")
+    export(checkpoint, Path(out), say, call.recipe.settings.task.tokenizer or _dictionary_in(call.recipe), dtype)
+    return 0
 
 
 def export(
@@ -71,6 +84,21 @@ def export(
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {getattr(error, 'strerror', None) or error}.") from None
     say(f"Wrote {out}. Load it with AutoModelForCausalLM.from_pretrained({str(out)!r}).")
+
+
+def _export_type(call: Invocation) -> torch.dtype | None:
+    """Returns the type that `dtype=` or `precision=` names. With neither, or `auto`, every tensor keeps its own."""
+    asked = {call.recipe.settings.common.precision} if "precision" in call.recipe.typed else set[str]()
+    names = sorted((asked | {call.arguments.get("dtype", "auto")}) - {"auto"})
+    types = [dtype for name, dtype in DTYPES.items() if name in names]
+    if len(names) > 1 or len(types) < len(names):
+        raise UserError(f"An export has one dtype, of {', '.join(DTYPES)}, not {' and '.join(names)}.")
+    return next(iter(types), None)
+
+
+def _dictionary_in(recipe: Recipe) -> str | None:
+    path = Path(recipe.settings.task.data or "").expanduser() / "dict.txt"
+    return str(path) if recipe.settings.task.data and path.is_file() else None
 
 
 def _check_free(out: Path) -> None:

@@ -39,6 +39,10 @@ class Worker:
         if self.world.rank == 0:
             say(text, stream, end)
 
+    def log(self, text: str) -> None:
+        """Prints to standard error, for a command whose standard output is its result."""
+        self.say(text, "stderr")
+
     def stopped_status(self) -> int:
         """The exit status for the signal that any rank has had, or 0."""
         number = int(max(self.world.gather_numbers([self.stop.signal_number])[0]))

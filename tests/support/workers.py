@@ -18,7 +18,9 @@ import torch
 import torch.distributed as dist
 import yaml
 
-from mpipe.commands.inference import evaluate, generate, inference_recipe
+from mpipe.commands.eval import evaluate
+from mpipe.commands.generate import generate
+from mpipe.commands.inference import inference_recipe
 from mpipe.config.keys import split_words
 from mpipe.config.recipe import load_recipe
 from mpipe.distributed.heartbeat import Heartbeat
