@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from mpipe import __version__
-from mpipe.errors import SharedError, UserError, describe_os_error, did_you_mean
+from mpipe.errors import SharedError, UserError, as_user_error, did_you_mean
 from mpipe.workers.signals import Interrupted, StopRequest, stop_with_launcher
 
 _ARGUMENTS = {
@@ -69,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             return _run(words, flags, stop, report)
         except (UserError, OSError) as error:
-            _report_once(error if isinstance(error, UserError) else UserError(describe_os_error(error)), report)
+            _report_once(as_user_error(error), report)
             return 2
     except Interrupted as interruption:
         return interruption.exit_status

@@ -3,7 +3,7 @@
 import difflib
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+Say = Callable[[str], None]
+"""Shows the user a line."""
 
 
 class UserError(Exception):
@@ -28,7 +30,7 @@ class SharedError(UserError):
 
 
 class PeerLostError(Exception):
-    """Another worker has gone. It reports the cause; this is only the echo."""
+    """Another worker has gone. That worker reports the cause, not this one."""
 
 
 def escaped(text: str) -> str:
@@ -44,12 +46,16 @@ def warn(text: str) -> None:
 def first_line(error: BaseException) -> str:
     """Returns what another library's error says, shortened to fit into a sentence."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
-    return " ".join(lines[: 1 + lines[0].endswith(":")]).rstrip(".")[:400]
+    return " ".join(lines[: 2 if lines[0].endswith(":") else 1]).rstrip(".")[:400]
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (" and more" if len(names) > most else "")
 
 
 def first_problem(error: "ValidationError") -> str:
@@ -62,3 +68,7 @@ def first_problem(error: "ValidationError") -> str:
 
 def describe_os_error(error: OSError) -> str:
     return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
+
+
+def as_user_error(error: UserError | OSError) -> UserError:
+    return error if isinstance(error, UserError) else UserError(describe_os_error(error))

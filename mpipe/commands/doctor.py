@@ -7,7 +7,7 @@ from mpipe.measure.kernel_trials import choose_on_every_rank
 from mpipe.report.plan_table import table
 from mpipe.training.run_folder import RunFolder
 from mpipe.utils.sizes import format_bytes
-from mpipe.workers.check_up import carrier, examine, kernel_lines, machine_lines, warnings
+from mpipe.workers.check_up import backend_name, gather_reports, kernel_lines, machine_lines, warnings
 from mpipe.workers.worker import Worker
 
 
@@ -16,21 +16,21 @@ def run(call: Invocation) -> int:
 
 
 def doctor(worker: Worker, recipe: Recipe) -> int:
-    findings, devices, links = examine(worker), worker.devices, worker.devices.links
+    reports, devices, links = gather_reports(worker), worker.devices, worker.devices.links
     rows = [["rank", "device", "name", "free", "native types", "torch"]]
-    for rank, (found, label, traits) in enumerate(zip(findings, devices.labels, devices.traits)):
-        free_memory = format_bytes(found.free_bytes)
-        rows.append([str(rank), label, found.name, free_memory, " ".join(traits.native), found.build])
+    for rank, (report, label, traits) in enumerate(zip(reports, devices.labels, devices.traits)):
+        free_memory = format_bytes(report.free_bytes)
+        rows.append([str(rank), label, report.name, free_memory, " ".join(traits.native), report.build])
     lines = [*table(rows), "", *_kernel_table(worker, recipe)]
     if links:
         rows = [["link", "by", "latency", "rate", "values"]]
         for pair, link in links.items():
             figures = f"{link.latency_seconds * 1e6:,.0f} us", f"{link.bytes_per_second / 1e9:.2f} GB/s"
-            rows.append(["{} - {}".format(*pair), carrier(worker, pair), *figures, "intact"])
+            rows.append(["{} - {}".format(*pair), backend_name(worker, pair), *figures, "intact"])
         lines += [*table(rows), ""]
-    problems = list(warnings(worker, findings))
+    problems = list(warnings(worker, reports))
     free = worker.world.once(lambda: RunFolder(recipe.save_dir, worker.world).free_bytes())
-    lines += [*machine_lines(findings), f"The disk of {recipe.save_dir} has {format_bytes(free)} free."]
+    lines += [*machine_lines(reports), f"The disk of {recipe.save_dir} has {format_bytes(free)} free."]
     if recipe.settings.samples_per_batch and not recipe.settings.checkpoint.no_save:
         workload = worker.world.once(lambda: TextJob.draft(recipe, resuming=False).workload)
         size = max(map(workload.checkpoint_bytes, set(devices.precisions)))

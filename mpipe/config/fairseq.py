@@ -70,11 +70,6 @@ def settle(merged: Mapping[Key, Any], typed: Mapping[Key, Any]) -> tuple[dict[Ke
     return values, notes + [f"No need for {', '.join(flags)}: {reason}." for reason, flags in by_reason.items()]
 
 
-def lacks_world_size(merged: Mapping[Key, Any]) -> bool:
-    """Only fairseq's commands name a task, and there the world size defaults to every GPU."""
-    return (FAIRSEQ, "task") in merged and find_key("distributed_world_size") not in merged
-
-
 def world_size_note(devices: int) -> str:
     return (
         "fairseq multiplies an update by its number of GPUs, and mpipe does not. To repeat a run on N GPUs, add "

@@ -171,4 +171,4 @@ GROUPS = ("distributed_training", "criterion", "common_eval", "bmuf", "ema")
 
 def as_flag(name: str) -> str:
     """As it is typed. Two of the names exist only in Hydra's configs."""
-    return name if name in ("model", "hydra") else "-" * min(len(name), 2) + name.replace("_", "-")
+    return name if name in ("model", "hydra") else ("--" if len(name) > 1 else "-") + name.replace("_", "-")

@@ -36,7 +36,7 @@ class Recipe:
 
     def notes(self, devices: int) -> list[str]:
         """What became of fairseq's flags, for a run on so many devices."""
-        return [*self.remarks, *[fairseq.world_size_note(devices)] * self.lacks_world_size]
+        return [*self.remarks, fairseq.world_size_note(devices)] if self.lacks_world_size else list(self.remarks)
 
     @property
     def save_dir(self) -> Path:
@@ -61,7 +61,8 @@ def load_recipe(name: str | None, overrides: Mapping[Key, Any]) -> Recipe:
         _validate(values),
         frozenset(short_name(key) for key in typed if key[0] != FAIRSEQ),
         tuple(remarks),
-        fairseq.lacks_world_size(merged),
+        # Only fairseq's commands name a task, and there the world size defaults to every GPU.
+        (FAIRSEQ, "task") in merged and find_key("distributed_world_size") not in merged,
         frozenset(map(short_name, values)),
     )
     is_of_a_run = path and path.name == "recipe.yaml" and (path.parent / "checkpoints").is_dir()
@@ -164,9 +165,8 @@ def _validate(values: Mapping[Key, Any]) -> Settings:
     grouped: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
     for (group, name), value in values.items():
         if value == "???":  # Hydra's mark for a value that the command line must give.
-            raise UserError(
-                f"The recipe leaves {short_name((group, name))} open. Add {short_name((group, name))}=VALUE."
-            )
+            setting = short_name((group, name))
+            raise UserError(f"The recipe leaves {setting} open. Add {setting}=VALUE.")
         grouped[group][name] = value
     try:
         settings = Settings.model_validate(grouped)

@@ -27,9 +27,8 @@ def settings_help() -> str:
     lines = [f"Recipes: {', '.join(shipped_recipes())}, or the path of a YAML file."]
     for group in GROUPS:
         lines += ["", f"{group}:"]
-        lines += [
-            f"  {f'{name}={default}':<40}{meaning.replace('`', '')}" for name, default, meaning in settings_in(group)
-        ]
+        for name, default, meaning in settings_in(group):
+            lines.append(f"  {f'{name}={default}':<40}{meaning.replace('`', '')}")
     return "\n".join(lines)
 
 

@@ -22,7 +22,7 @@ LINKS_VARIABLE = "MPIPE_LINKS"
 DEADLINE_SECONDS = 25.0
 # NCCL's first call loads hundreds of megabytes of kernels, perhaps from a cold disk, and may compile them.
 _COLD_START_DEADLINES = 5
-# Each keeps those before it.
+# Each fallback keeps the settings of those before it.
 _FALLBACKS = {
     "no-p2p": ("NCCL_P2P_DISABLE", "1", "peer-to-peer transfers"),
     "no-cumem": ("NCCL_CUMEM_ENABLE", "0", "NCCL's cuMem allocations"),
@@ -36,9 +36,9 @@ class CorruptedError(Exception):
 class LinkError(SharedError):
     """A thread may still be stuck on the link, so this process can only be ended or replaced."""
 
-    def __init__(self, ranks: Ranks, fault: str) -> None:
-        self.ranks, self.finding = ranks, f"The link between ranks {' and '.join(map(str, ranks))} {fault}."
-        self.over_nccl = False
+    def __init__(self, ranks: Ranks, fault: str, over_nccl: bool) -> None:
+        self.finding = f"The link between ranks {' and '.join(map(str, ranks))} {fault}."
+        self.over_nccl = over_nccl
         super().__init__(f"{self.finding} Between machines, check the firewall and GLOO_SOCKET_IFNAME.")
 
 
@@ -86,13 +86,11 @@ def try_links(
                 fault = (ranks, f"failed ({_reason(error)})")
         # Where one end fails the other stalls, and the failure is the better clue.
         if faults := sorted(filter(None, world.gather(fault)), key=lambda fault: fault[1].startswith("stalled")):
-            failure = LinkError(*faults[0])
-            failure.over_nccl = is_nccl(failure.ranks)
-            raise failure
+            raise LinkError(*faults[0], over_nccl=is_nccl(faults[0][0]))
     return results
 
 
-def _wait_while_starting(future: "Future[T]", seconds: float, heartbeat: Heartbeat) -> None:
+def _wait_while_starting(future: Future[T], seconds: float, heartbeat: Heartbeat) -> None:
     """This wait has a deadline of its own, so the watchdog is told that it is no stall."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and wait([future], 0.2).not_done:
@@ -110,7 +108,7 @@ def expect(received: torch.Tensor, sent: torch.Tensor) -> None:
         raise CorruptedError
 
 
-def _in_background(device: Device, attempt: Callable[[Ranks], T], ranks: Ranks) -> "Future[T]":
+def _in_background(device: Device, attempt: Callable[[Ranks], T], ranks: Ranks) -> Future[T]:
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,7 +1,6 @@
 """The calls in which NCCL needs more care than gloo."""
 
 import os
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -12,11 +11,7 @@ from mpipe.planner.routes import Ranks
 
 ONE_CARD_VARIABLE = "MPIPE_NCCL_ON_ONE_CARD"
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-_has_been_used = False
-
-
-def has_been_used() -> bool:
-    return _has_been_used
+has_been_used = False
 
 
 def identify_card(card: str | None, rank: int) -> str | None:
@@ -27,13 +22,13 @@ def identify_card(card: str | None, rank: int) -> str | None:
     return f"{card} for rank {rank}"
 
 
-def new_group(ranks: Ranks) -> Any:
+def new_group(ranks: Ranks) -> dist.ProcessGroup:
     """Left to itself, torch aborts the process on NCCL's errors, before it can fall back, save or name the cause.
 
     torchrun sets the variable too, so it is overridden rather than given a default. The watchdog ends what hangs.
     """
-    global _has_been_used
-    _has_been_used = True
+    global has_been_used
+    has_been_used = True
     before = os.environ.get(_ERROR_HANDLING)
     os.environ[_ERROR_HANDLING] = "0"
     try:
@@ -44,10 +39,6 @@ def new_group(ranks: Ranks) -> Any:
             os.environ[_ERROR_HANDLING] = before
 
 
-def start_send(tensor: Tensor, peer: int, pair: Any) -> Any:
-    """A batch of one uses the pair's own communicator. A plain send would make another, and print a warning."""
-    return dist.batch_isend_irecv([P2POp(isend, tensor, peer, pair)])[0]
-
-
-def start_receive(tensor: Tensor, peer: int, pair: Any) -> Any:
-    return dist.batch_isend_irecv([P2POp(irecv, tensor, peer, pair)])[0]
+def start_transfer(tensor: Tensor, peer: int, pair: dist.ProcessGroup, sends: bool) -> dist.Work:
+    """Starts a batch of one, on the pair's communicator. A plain send would make another, and print a warning."""
+    return dist.batch_isend_irecv([P2POp(isend if sends else irecv, tensor, peer, pair)])[0]

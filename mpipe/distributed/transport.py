@@ -6,7 +6,6 @@ tags, and all ranks issue their calls in one global order.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,7 +26,7 @@ class Transfer:
     """A send or receive in progress. It keeps its tensor alive."""
 
     def __init__(
-        self, work: Any, tensor: Tensor, heartbeat: Heartbeat, action: str, arriving: Tensor | None = None
+        self, work: dist.Work | None, tensor: Tensor, heartbeat: Heartbeat, action: str, arriving: Tensor | None = None
     ) -> None:
         self._work, self._tensor, self._arriving = work, tensor, arriving
         self._heartbeat, self._action = heartbeat, action
@@ -44,8 +43,8 @@ class Transport:
     def __init__(self, world: World, device: Device) -> None:
         self.rank, self.heartbeat, self._world, self._device = world.rank, world.heartbeat, world, device
         self._cards = world.gather(nccl.identify_card(device.card, world.rank) if nccl_is_allowed() else None)
-        self._groups: dict[Ranks, Any] = {}
-        self._host_groups: dict[Ranks, Any] = {}
+        self._groups: dict[Ranks, dist.ProcessGroup] = {}
+        self._host_groups: dict[Ranks, dist.ProcessGroup] = {}
         self._used: set[tuple[Ranks, bool]] = set()
         self._is_muted = False
 
@@ -78,7 +77,7 @@ class Transport:
                 if self.uses_nccl(ranks) and ranks not in self._groups:
                     self._groups[ranks] = nccl.new_group(ranks)
         by_nccl = [ranks for ranks, _ in new if self.uses_nccl(ranks)]
-        try_links(self._world, self._device, by_nccl, self._use_once, self.uses_nccl)
+        try_links(self._world, self._device, by_nccl, self._warm_up, self.uses_nccl)
         return bool(by_nccl)
 
     def close(self) -> None:
@@ -88,15 +87,16 @@ class Transport:
                 dist.destroy_process_group(group)
         self._groups, self._host_groups, self._used = {}, {}, set()
 
-    def _use_once(self, ranks: Ranks) -> None:
+    def _warm_up(self, ranks: Ranks) -> None:
         self._device.release_cache()
         pattern = torch.arange(_FIRST_USE_ELEMENTS, dtype=torch.float32, device=self._device.torch_device) % 251
         arrivals = []
         for root in ranks[:2]:
-            message = pattern * (self.rank == root)
+            message = pattern.clone() if self.rank == root else torch.zeros_like(pattern)
             self.broadcast(message, root, ranks).wait()
             self.collect(message, root, ranks).wait()
-            arrivals += [(message, len(ranks) - 1)] * (self.rank == root)
+            if self.rank == root:
+                arrivals.append((message, len(ranks) - 1))
         if (ranks, True) in self._used:
             self.all_reduce(message := pattern.clone(), ranks)
             arrivals.append((message, len(ranks)))
@@ -110,7 +110,7 @@ class Transport:
             return Transfer(None, tensor, *about)
         with on_host(), self.heartbeat.waiting(about[1]):
             if self.uses_nccl((self.rank, peer)) and not between_hosts:
-                return Transfer(nccl.start_send(tensor, peer, self._nccl_group((self.rank, peer))), tensor, *about)
+                return Transfer(nccl.start_transfer(tensor, peer, self._pair(peer), sends=True), tensor, *about)
             staged = tensor.cpu()
             return Transfer(dist.isend(staged, peer), staged, *about)
 
@@ -120,7 +120,7 @@ class Transport:
             return Transfer(None, into.zero_(), *about)
         with on_host(), self.heartbeat.waiting(about[1]):
             if self.uses_nccl((self.rank, peer)) and not between_hosts:
-                return Transfer(nccl.start_receive(into, peer, self._nccl_group((self.rank, peer))), into, *about)
+                return Transfer(nccl.start_transfer(into, peer, self._pair(peer), sends=False), into, *about)
             arriving = None if into.is_cpu else torch.empty_like(into, device="cpu")
             return Transfer(dist.irecv(into if arriving is None else arriving, peer), into, *about, arriving)
 
@@ -139,7 +139,7 @@ class Transport:
         self._collective(tensor, ranks, lambda staged, group: dist.reduce(staged, root, group=group))
         return Transfer(None, tensor, self.heartbeat, "")
 
-    def all_reduce(self, tensor: Tensor, ranks: Ranks, op: Any = dist.ReduceOp.SUM) -> None:
+    def all_reduce(self, tensor: Tensor, ranks: Ranks, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> None:
         """Every rank ends with the same bits."""
         self._collective(tensor, ranks, lambda staged, group: dist.all_reduce(staged, op, group))
 
@@ -152,18 +152,18 @@ class Transport:
             dist.all_reduce(vote, dist.ReduceOp.MAX, self._host_groups[tuple(sorted(ranks))])
             return bool(vote)
 
-    def _nccl_group(self, ranks: Ranks) -> Any:
-        return self._groups[tuple(sorted(ranks))]
+    def _pair(self, peer: int) -> dist.ProcessGroup:
+        return self._groups[min(self.rank, peer), max(self.rank, peer)]
 
     def _other(self, pair: Ranks) -> int:
         return pair[0] if pair[1] == self.rank else pair[1]
 
-    def _collective(self, tensor: Tensor, ranks: Ranks, call: Callable[[Tensor, Any], Any]) -> None:
+    def _collective(self, tensor: Tensor, ranks: Ranks, call: Callable[[Tensor, dist.ProcessGroup], object]) -> None:
         if self._is_muted:
             return
         with on_host(), self.heartbeat.waiting(f"a collective of ranks {ranks}"):
             if self.uses_nccl(ranks):
-                call(tensor, self._nccl_group(ranks))
+                call(tensor, self._groups[tuple(sorted(ranks))])
                 return
             # Copied even from a CPU worker: gloo's thread lets go of the tensor some time after the call
             # returns, and until then it would count against the budget.

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from mpipe.distributed.heartbeat import Heartbeat
-from mpipe.errors import SharedError, UserError, describe_os_error
+from mpipe.errors import SharedError, UserError, as_user_error
 from mpipe.hardware.meter import on_host
 
 T = TypeVar("T")
@@ -34,9 +34,7 @@ class World:
     def __init__(self, rank_info: RankInfo, store: dist.Store, heartbeat: Heartbeat) -> None:
         self.rank_info, self.rank, self.size, self.heartbeat = rank_info, rank_info.rank, rank_info.size, heartbeat
         with heartbeat.waiting("connecting to the other ranks"):
-            dist.init_process_group(
-                "gloo", store=store, rank=rank_info.rank, world_size=rank_info.size, timeout=TIMEOUT
-            )
+            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
 
     def close(self) -> None:
         dist.destroy_process_group()
@@ -45,7 +43,7 @@ class World:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
+        values = [value] * self.size
         with on_host(), self.heartbeat.waiting("waiting for the other ranks"):
             dist.all_gather_object(values, value)
         return values
@@ -65,10 +63,8 @@ class World:
         result, message = None, None
         try:
             result = work()
-        except UserError as error:
-            message = str(error)
-        except OSError as error:
-            message = describe_os_error(error)
+        except (UserError, OSError) as error:
+            message = str(as_user_error(error))
         outcomes = self.gather((result, message, self.rank_info.machine))
         for _, message, machine in outcomes:
             if message is not None:

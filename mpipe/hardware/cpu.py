@@ -3,7 +3,6 @@
 import os
 import time
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ class CpuDevice(Device):
         """`host_room` is what the `host_memory` setting leaves for tensors."""
         self.spec, self._host_room = spec, host_room
         threads = torch.get_num_threads()
-        self.name = f"CPU, {threads} thread{'s' * (threads > 1)}"
+        self.name = f"CPU, {threads} thread{'s' if threads > 1 else ''}"
         self.torch_device, self.generator = torch.device("cpu"), torch.default_generator
         self._meter = MemoryMeter()
         has_bf16 = torch.cpu._is_avx512_bf16_supported()
@@ -39,10 +38,10 @@ class CpuDevice(Device):
         self._meter.limit = allowance
         return allowance
 
-    def enforcing(self) -> AbstractContextManager[Any]:
+    def enforcing(self) -> AbstractContextManager[object]:
         return self._meter if self.is_metered else nullcontext()
 
-    def metering(self) -> AbstractContextManager[Any]:
+    def metering(self) -> AbstractContextManager[object]:
         return nullcontext() if self.is_metered else self._meter
 
     @property
@@ -59,7 +58,7 @@ class CpuDevice(Device):
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def start_copies(self, copies: Copies) -> Any:
+    def start_copies(self, copies: Copies) -> None:
         for destination, source in copies:
             destination.copy_(source)
 

@@ -20,9 +20,8 @@ class CudaDevice(Device):
         try:
             torch.cuda.set_device(spec.index)  # First, or this worker would also open a context on card 0.
         except RuntimeError as error:
-            raise UserError(
-                f"Cannot open {spec.label} with torch {torch.__version__}: {error}".splitlines()[0]
-            ) from None
+            message = f"Cannot open {spec.label} with torch {torch.__version__}: {error}"
+            raise UserError(message.splitlines()[0]) from None
         properties = torch.cuda.get_device_properties(spec.index)
         self.spec, self.name, self.card = spec, properties.name, str(properties.uuid)
         self.torch_device = torch.device("cuda", spec.index)

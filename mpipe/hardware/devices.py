@@ -50,7 +50,7 @@ def take_cores(spec: DeviceSpec, worker: int, workers: int) -> None:
     cores = host.share_of_cores(host.usable_cores(), worker, workers)
     if spec.kind == "cpu" and workers > 1:
         host.pin_process([cpu for core in cores for cpu in core])
-        host.stop_threads_interrupting()
+        host.use_batch_scheduling()
     torch.set_num_threads(max(1, int(min(len(cores), host.core_quota() / workers))))
 
 
@@ -61,10 +61,8 @@ def process_settings_restored(spec: DeviceSpec) -> Iterator[None]:
         undo.enter_context(host.scheduling_restored())
         if spec.kind == "cuda":
             undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
-            was_open = torch.cuda.is_initialized()
-            undo.callback(
-                _uncap, spec.index, torch.cuda.get_per_process_memory_fraction(spec.index) if was_open else 1.0
-            )
+            fraction = torch.cuda.get_per_process_memory_fraction(spec.index) if torch.cuda.is_initialized() else 1.0
+            undo.callback(_uncap, spec.index, fraction)
         yield
 
 

@@ -104,7 +104,7 @@ def pin_process(cpus: Sequence[int]) -> None:
             os.sched_setaffinity(thread.id, cpus)
 
 
-def stop_threads_interrupting() -> None:
+def use_batch_scheduling() -> None:
     """If gloo's thread interrupts one that holds a link's lock, it spins until its turn on the core is over.
 
     That makes a pinned worker's exchange of gradients six times as slow. A policy that the user has chosen stays.
@@ -115,7 +115,7 @@ def stop_threads_interrupting() -> None:
 
 @contextmanager
 def scheduling_restored() -> Iterator[None]:
-    """Undoes `stop_threads_interrupting`, also for the threads that have inherited its policy since."""
+    """Undoes `use_batch_scheduling`, also for the threads that have inherited its policy since."""
     was_usual = _has_usual_policy()
     try:
         yield

@@ -81,7 +81,7 @@ def choose_precisions(devices: Sequence[Traits], settings: Settings) -> list[Pre
         chosen = ["bf16" if precision == "fp32" else precision for precision in chosen]
     width = settings.parallel.tensor_parallel
     if width != "auto" and any(chosen.count(precision) % width for precision in chosen):
-        # Partners need one type. Turing's fp16 suits newer cards too, while their bf16 does not suit it.
+        # A tensor-parallel group needs one type. Turing's fp16 suits newer cards, but their bf16 does not suit it.
         common: Precision = "fp16" if "fp16" in chosen else "bf16"
         return [common if len(set(chosen)) > 1 else precision for precision in chosen]
     return chosen

@@ -29,9 +29,8 @@ def load_mapped(path: Path) -> dict[Any, Any]:
     """Its tensors are views of the file."""
     try:
         with torch.serialization.safe_globals(_ALLOWED):
-            document = (
-                torch.load(path, "cpu", weights_only=True, mmap=True) if zipfile.is_zipfile(path) else _load_old(path)
-            )
+            is_zip = zipfile.is_zipfile(path)
+            document = torch.load(path, "cpu", weights_only=True, mmap=True) if is_zip else _load_old(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, LookupError) as error:
@@ -53,20 +52,19 @@ def _load_old(path: Path) -> Any:
     comes each storage, after a count.
     """
     with path.open("rb") as file:
-        *_, in_object, keys = (
-            [text for _, text, _ in pickletools.genops(file) if isinstance(text, str)] for _ in range(5)
-        )
+        strings = [[text for _, text, _ in pickletools.genops(file) if isinstance(text, str)] for _ in range(5)]
         offset = file.tell()
+    in_object, keys = strings[3:]
     known = set(keys)
     in_order_of_use = list(dict.fromkeys(text for text in in_object if text in known))
     sizes: list[int] = []
 
-    def note_size(storage: UntypedStorage, _: str) -> UntypedStorage:
+    def record_size(storage: UntypedStorage, _: str) -> UntypedStorage:
         sizes.append(storage.nbytes())
         return storage
 
     with torch.serialization.skip_data():
-        torch.load(path, note_size, weights_only=True)  # type: ignore[arg-type]
+        torch.load(path, record_size, weights_only=True)  # type: ignore[arg-type]
         size_of, spans = dict(zip(in_order_of_use, sizes, strict=True)), {}
         for key in keys:
             start = offset + _COUNT_BYTES

@@ -1,5 +1,6 @@
 """The MLP's activation, over [tokens, width]. SwiGLU's gates and values alternate along the width."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -9,7 +10,13 @@ from torch.autograd import Function
 
 from mpipe.hardware.kernels import Kernels
 from mpipe.ops.gradients import add_column_sums_, gradient_if_trained
-from mpipe.ops.launch import SUMMED_TILES, TILE_COLUMNS, TILE_ROWS, add_partial_sums_, blocks, launch, partial_sums
+from mpipe.ops.launch import (
+    TILE,
+    Argument,
+    launch,
+    launch_with_bias_gradient,
+    tile_grid,
+)
 
 Name = Literal["relu", "gelu", "gelu_accurate", "swiglu"]
 _APPROXIMATIONS = {"gelu": "none", "gelu_accurate": "tanh"}
@@ -53,23 +60,19 @@ def _eager_backward(grad: Tensor, x: Tensor, name: Name) -> Tensor:
     return grad_x
 
 
-def _tiling(result: Tensor, name: Name) -> dict[str, Any]:
-    return {"rows": len(result), "width": result.shape[1], "NAME": name, "ROWS": TILE_ROWS, "COLUMNS": TILE_COLUMNS}
+def _tiling(result: Tensor, name: Name) -> dict[str, Argument]:
+    return {"rows": len(result), "width": result.shape[1], "NAME": name, **TILE}
 
 
 def _fused_forward(x: Tensor, name: Name) -> Tensor:
     result = x.new_empty(len(x), x.shape[1] // 2 if name == "swiglu" else x.shape[1])
-    programs = blocks(len(x), TILE_ROWS) * blocks(result.shape[1], TILE_COLUMNS)
-    launch("activation.forward", programs, x=x, result=result, **_tiling(result, name))
+    launch("activation.forward", math.prod(tile_grid(result)), x=x, result=result, **_tiling(result, name))
     return result
 
 
 def _fused_backward_(grad: Tensor, x: Tensor, total: Tensor | None, name: Name) -> Tensor:
     """Turns `x`, the widest tensor of a block, into its gradient in place."""
-    steps = 1 if total is None else SUMMED_TILES
-    down, tiling = blocks(len(x), TILE_ROWS * steps), _tiling(grad, name)
-    sums, programs = partial_sums(total, down), down * blocks(grad.shape[1], TILE_COLUMNS)
-    launch("activation.backward", programs, [x], grad=grad, x=x, sums=sums, STEPS=steps, num_warps=8, **tiling)
+    tiling = _tiling(grad, name)
+    launch_with_bias_gradient("activation.backward", total, tile_grid(grad), [x], grad=grad, x=x, num_warps=8, **tiling)
     torch.autograd.graph.increment_version(x)  # So that a second backward pass is an error, not a wrong result.
-    add_partial_sums_(total, sums)
     return x

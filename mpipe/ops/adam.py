@@ -10,6 +10,7 @@ from torch import Tensor
 from mpipe.ops.launch import blocks, launch
 
 _BLOCK = 2048
+Tensors = Sequence[Tensor]
 
 
 class AdamStep(NamedTuple):
@@ -23,13 +24,7 @@ class AdamStep(NamedTuple):
     gradient_factor: float
 
 
-def eager_adam_(
-    masters: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    means: Sequence[Tensor],
-    squares: Sequence[Tensor],
-    step: AdamStep,
-) -> None:
+def eager_adam_(masters: Tensors, grads: Tensors, means: Tensors, squares: Tensors, step: AdamStep) -> None:
     """Takes fp32 only, so the caller widens 16-bit weights before and rounds them afterwards."""
     count, divisor = (masters[0].new_full((), value) for value in (step.number, 1 / step.gradient_factor))
     torch._fused_adamw_(

@@ -36,10 +36,8 @@ def causal_attention(
             key, value = (x.repeat_interleave(query_heads // kv_heads, 2) for x in (key, value))
         if not is_plain:
             return banded_attention(query, key, value, reach, dropout, scale).flatten(2)
-        heads, is_grouped = (
-            (query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)),
-            key.shape != query.shape,
-        )
+        heads = (query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+        is_grouped = key.shape != query.shape
         mixed = F.scaled_dot_product_attention(*heads, None, dropout, True, scale=scale, enable_gqa=is_grouped)
         return mixed.transpose(1, 2).flatten(2)
 

@@ -13,21 +13,22 @@ from torch import Tensor
 
 from mpipe.hardware.meter import on_host
 
-TILE_ROWS, TILE_COLUMNS = 8, 256
+TILE = {"ROWS": 8, "COLUMNS": 256}
 """Element-wise kernels use one tile for every shape, so a new shape compiles nothing."""
-SUMMED_TILES = 8
+_SUMMED_TILES = 8
 """A program that also sums a bias's gradient goes down this many tiles."""
 _SUM_ROWS, _SUM_COLUMNS = 32, 32
 
 compiling = threading.Event()
 """It is set while a launch waits for Triton to build something, which the watchdog must not take for a stall."""
+Argument = Tensor | float | str | None
 
 
 class Launch(NamedTuple):
     kernel: str
     """Its module in `mpipe.ops.fused`, and its name."""
     programs: int
-    arguments: dict[str, Any]
+    arguments: dict[str, Argument]
     """With Triton's own options, such as `num_warps`."""
     again: Sequence[Tensor | None]
     """Each tensor among the arguments is read or written once, and these once more."""
@@ -41,16 +42,16 @@ class Launch(NamedTuple):
     def run(self) -> None:
         try:
             kernel = find_kernel(self.kernel)[(self.programs,)]
-            if next(iter(self.arguments.values())).is_cuda:
+            if any(isinstance(value, Tensor) and value.is_cuda for value in self.arguments.values()):
                 kernel(**self.arguments)
                 return
             with on_host():
-                kernel(**{name: _borrowed(value) for name, value in self.arguments.items()})
+                kernel(**{name: _unowned_view(value) for name, value in self.arguments.items()})
         finally:
             compiling.clear()
 
 
-def _borrowed(value: Any) -> Any:
+def _unowned_view(value: Argument) -> Argument:
     """The interpreter leaves its arguments in reference cycles, which would keep them in a CPU worker's budget."""
     if not isinstance(value, Tensor):
         return value
@@ -61,8 +62,8 @@ def _borrowed(value: Any) -> Any:
 _launchers: list[Callable[[Launch], None]] = [Launch.run]
 
 
-def launch(kernel: str, programs: int, again: Sequence[Tensor | None] = (), /, **arguments: Any) -> None:
-    """The first argument must be a tensor, and every tensor contiguous."""
+def launch(kernel: str, programs: int, again: Sequence[Tensor | None] = (), /, **arguments: Argument) -> None:
+    """Runs a kernel on so many programs. Every tensor must be contiguous."""
     arguments.setdefault("enable_fp_fusion", True)  # Triton's own default is about to change.
     if programs:
         _launchers[-1](Launch(kernel, programs, arguments, again))
@@ -78,7 +79,7 @@ def intercepting(launcher: Callable[[Launch], None]) -> Iterator[None]:
         _launchers.pop()
 
 
-def _before_compiling(*, fn: Any, **_: Any) -> None:
+def _before_compiling(*, fn: Any, **_: object) -> None:
     if fn.module.startswith("mpipe."):
         compiling.set()
 
@@ -94,6 +95,10 @@ def find_kernel(name: str) -> Any:
     return getattr(import_module(f"mpipe.ops.fused.{module}"), function)
 
 
+def tile_grid(matrix: Tensor) -> tuple[int, int]:
+    return blocks(len(matrix), TILE["ROWS"]), blocks(matrix.shape[1], TILE["COLUMNS"])
+
+
 def blocks(size: int, block: int) -> int:
     return -(-size // block)
 
@@ -105,6 +110,16 @@ def next_power_of_two(size: int) -> int:
 def partial_sums(total: Tensor | None, count: int) -> Tensor | None:
     """Makes a row for each program's part of a gradient. Atomic additions would not give the same bits twice."""
     return None if total is None else total.new_empty(count, total.numel(), dtype=torch.float32)
+
+
+def launch_with_bias_gradient(
+    kernel: str, total: Tensor | None, tiles: tuple[int, int], again: Sequence[Tensor] = (), /, **arguments: Argument
+) -> None:
+    """Launches a backward kernel over `tiles`, down and across, and adds its column sums to a bias's `total`."""
+    steps = 1 if total is None else _SUMMED_TILES
+    sums = partial_sums(total, down := blocks(tiles[0], steps))
+    launch(kernel, down * tiles[1], again, **arguments, sums=sums, STEPS=steps)
+    add_partial_sums_(total, sums)
 
 
 def add_partial_sums_(total: Tensor | None, partial: Tensor | None) -> None:

@@ -67,15 +67,15 @@ class Linear:
         return rows, columns
 
     def multiply(
-        self, x: Tensor, expands: bool, bias: Tensor | None, joined: Sequence[Tensor]
+        self, x: Tensor, is_column: bool, bias: Tensor | None, joined: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the result, and the adapters' scaled low-rank activation."""
         weight, kernels = self.weight, self.kernels
         if not joined:
-            return expand(x, weight, bias, x.dtype, kernels) if expands else contract(x, weight, kernels), None
+            return expand(x, weight, bias, x.dtype, kernels) if is_column else contract(x, weight, kernels), None
         # The large product goes last, since it can add to a result at no cost. The thin one would only move bytes.
         rows, columns = joined
-        if expands:
+        if is_column:
             narrow = expand(x, columns, None, x.dtype, kernels).mul_(self.scale)
             return add_expanded_(expand(narrow, rows, bias, x.dtype, kernels), x, weight, kernels), narrow
         narrow = contract(x, rows, kernels).mul_(self.scale)
@@ -105,19 +105,19 @@ class Linear:
 
 class _Linear(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, linear: Linear, bias: Tensor | None, expands: bool, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, linear: Linear, bias: Tensor | None, is_column: bool, *weights: Tensor) -> Tensor:
         joined = linear.joined_adapters()
-        result, narrow = linear.multiply(x, expands, bias, joined)
+        result, narrow = linear.multiply(x, is_column, bias, joined)
         ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None, narrow, *joined)
-        ctx.linear, ctx.expands = linear, expands
+        ctx.linear, ctx.is_column = linear, is_column
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, narrow, *joined = ctx.saved_tensors
-        grad_x, narrow_grad = ctx.linear.multiply(grad, not ctx.expands, None, joined)
+        grad_x, narrow_grad = ctx.linear.multiply(grad, not ctx.is_column, None, joined)
         if x is not None:
             grad, x = grad.detach(), x.detach()
-            factors = (grad, x, narrow_grad, narrow) if ctx.expands else (x, grad, narrow, narrow_grad)
+            factors = (grad, x, narrow_grad, narrow) if ctx.is_column else (x, grad, narrow, narrow_grad)
             ctx.linear.deferred.add(partial(ctx.linear.add_gradients, *factors))
         return grad_x, *[None] * (len(ctx.needs_input_grad) - 1)

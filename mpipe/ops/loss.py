@@ -86,7 +86,12 @@ def cross_entropy_(
     """
     is_fused, counted, columns = "cross_entropy" in kernels.fused, targets >= 0, targets - vocab.start
     working = logits if is_fused else logits.float()
-    statistics = (_fused_statistics if is_fused else _eager_statistics_)(working, columns, len(vocab))
+    tiling = {"width": len(vocab), "stride": logits.shape[1], **_TILE}
+    if is_fused:
+        statistics = logits.new_empty(3, len(logits), dtype=torch.float32)
+        launch("loss.statistics", len(logits), logits=logits, targets=columns, result=statistics, **tiling)
+    else:
+        statistics = _eager_statistics_(working, columns, len(vocab))
     own_largest, normaliser, target_logit = statistics
     largest = own_largest.clone()
     group.max_(largest)
@@ -96,7 +101,9 @@ def cross_entropy_(
     if scale is not None:
         factors = rescale.div_(normaliser).mul_(counted).mul_(scale)
         if is_fused:
-            _fused_gradient_(logits, columns, len(vocab), own_largest, factors, float(scale))
+            tensors = {"logits": logits, "targets": columns, "largest": own_largest, "factors": factors}
+            programs = len(logits) * blocks(logits.shape[1], _TILE["COLUMNS"])
+            launch("loss.gradient", programs, [logits], **tensors, scale=float(scale), **tiling)
         else:
             inside, here = _located(columns, len(vocab))
             working.mul_(factors[:, None]).scatter_add_(1, inside, here * -float(scale))
@@ -121,18 +128,3 @@ def _eager_statistics_(logits: Tensor, columns: Tensor, width: int) -> Tensor:
     (inside, here), largest = _located(columns, width), logits.amax(1)
     target_logit = (logits.gather(1, inside) * here)[:, 0]
     return torch.stack([largest, logits.sub_(largest[:, None]).exp_().sum(1), target_logit])
-
-
-def _fused_statistics(logits: Tensor, columns: Tensor, width: int) -> Tensor:
-    result, shape = logits.new_empty(3, len(logits), dtype=torch.float32), {"width": width, "stride": logits.shape[1]}
-    launch("loss.statistics", len(logits), logits=logits, targets=columns, result=result, **shape, **_TILE)
-    return result
-
-
-def _fused_gradient_(
-    logits: Tensor, columns: Tensor, width: int, largest: Tensor, factors: Tensor, scale: float
-) -> None:
-    rows, stride = logits.shape
-    tensors = {"logits": logits, "targets": columns, "largest": largest, "factors": factors}
-    programs = rows * blocks(stride, _TILE["COLUMNS"])
-    launch("loss.gradient", programs, [logits], **tensors, scale=scale, width=width, stride=stride, **_TILE)

@@ -37,13 +37,10 @@ class Norm(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, residual: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, mean, rstd = ctx.saved_tensors
         if ctx.is_fused:
-            residual = None if residual is None else residual.contiguous()
-            grad_x = _fused_backward(grad.contiguous(), residual, x.contiguous(), mean, rstd, ctx.weight, ctx.bias)
+            grad_x = _fused_backward(ctx, grad.contiguous(), None if residual is None else residual.contiguous())
         else:
-            grad_x = _eager_backward(grad, x, mean, rstd, ctx.weight, ctx.bias, ctx.widens)
-            grad_x = grad_x if residual is None else grad_x.add_(residual)
+            grad_x = _eager_backward(ctx, grad) if residual is None else _eager_backward(ctx, grad).add_(residual)
         return grad_x, None, None, None, None
 
 
@@ -60,9 +57,8 @@ def _eager_forward(
     return normed.to(x.dtype), mean, rstd
 
 
-def _eager_backward(
-    grad: Tensor, x: Tensor, mean: Tensor | None, rstd: Tensor, weight: Tensor, bias: Tensor | None, widens: bool
-) -> Tensor:
+def _eager_backward(ctx: Any, grad: Tensor) -> Tensor:
+    (x, mean, rstd), weight, bias = ctx.saved_tensors, ctx.weight, ctx.bias
     totals = gradient_if_trained(weight), gradient_if_trained(bias)
     if bias is None:
         normed = x * rstd
@@ -71,7 +67,7 @@ def _eager_backward(
             totals[0].add_(product.sum(0))
         along = product.mul_(weight).mean(1, keepdim=True)
         return normed.mul_(-along).addcmul_(grad, weight).mul_(rstd).to(x.dtype)
-    dtype, wanted = torch.float32 if widens else x.dtype, [True, *(total is not None for total in totals)]
+    dtype, wanted = torch.float32 if ctx.widens else x.dtype, [True, *(total is not None for total in totals)]
     grad_x, *sums = torch.ops.aten.native_layer_norm_backward(
         grad.to(dtype), x.to(dtype), weight.shape, mean, rstd, weight.to(dtype), bias.to(dtype), wanted
     )
@@ -81,7 +77,7 @@ def _eager_backward(
     return grad_x.to(x.dtype)
 
 
-def _tiling(x: Tensor) -> dict[str, Any]:
+def _tiling(x: Tensor) -> dict[str, int]:
     rows, width = x.shape
     columns = min(next_power_of_two(width), _WIDEST_BLOCK_BYTES // x.element_size())
     tile = {"ROWS": max(_LEAST_TILE_ELEMENTS // columns, 1), "COLUMNS": columns, "WHOLE": width <= columns}
@@ -97,15 +93,9 @@ def _fused_forward(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -
     return normed, mean, rstd
 
 
-def _fused_backward(
-    grad: Tensor,
-    residual: Tensor | None,
-    x: Tensor,
-    mean: Tensor | None,
-    rstd: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-) -> Tensor:
+def _fused_backward(ctx: Any, grad: Tensor, residual: Tensor | None) -> Tensor:
+    (x, mean, rstd), weight, bias = ctx.saved_tensors, ctx.weight, ctx.bias
+    x = x.contiguous()
     tiling, grad_x, totals = _tiling(x), torch.empty_like(x), (gradient_if_trained(weight), gradient_if_trained(bias))
     down = min(blocks(len(x), tiling["ROWS"]), _MOST_BACKWARD_PROGRAMS)
     across = blocks(tiling["width"], tiling["COLUMNS"])

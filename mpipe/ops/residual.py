@@ -4,6 +4,7 @@ The mask comes from outside, so neither recomputation nor the choice of kernel c
 each step and so give the same bits, which tensor-parallel ranks on different cards rely on.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,13 @@ from torch.autograd import Function
 
 from mpipe.hardware.kernels import Kernels
 from mpipe.ops.gradients import add_column_sums_, gradient_if_trained
-from mpipe.ops.launch import SUMMED_TILES, TILE_COLUMNS, TILE_ROWS, add_partial_sums_, blocks, launch, partial_sums
-
-_TILE = {"ROWS": TILE_ROWS, "COLUMNS": TILE_COLUMNS}
+from mpipe.ops.launch import (
+    TILE,
+    Argument,
+    launch,
+    launch_with_bias_gradient,
+    tile_grid,
+)
 
 
 class Mask(NamedTuple):
@@ -68,21 +73,18 @@ def _eager_forward_(x: Tensor, bias: Tensor | None, mask: Mask, stream: Tensor) 
     x.add_(stream)
 
 
-def _arguments(x: Tensor, mask: Mask) -> dict[str, Any]:
+def _arguments(x: Tensor, mask: Mask) -> dict[str, Argument]:
     kept = None if mask.kept is None else mask.kept.view(torch.uint8)
-    return {"kept": kept, "scale": mask.scale, "rows": len(x), "width": x.shape[1], **_TILE}
+    return {"kept": kept, "scale": mask.scale, "rows": len(x), "width": x.shape[1], **TILE}
 
 
 def _fused_forward_(x: Tensor, bias: Tensor | None, mask: Mask, stream: Tensor) -> None:
-    programs, shared = blocks(len(x), TILE_ROWS) * blocks(x.shape[1], TILE_COLUMNS), _arguments(x, mask)
+    programs, shared = math.prod(tile_grid(x)), _arguments(x, mask)
     # A fused multiply-add would skip one of the roundings.
     launch("residual.forward", programs, [x], x=x, bias=bias, residual=stream, enable_fp_fusion=False, **shared)
 
 
 def _fused_backward(grad: Tensor, mask: Mask, total: Tensor | None) -> Tensor:
-    steps = 1 if total is None else SUMMED_TILES
-    down, grad_x = blocks(len(grad), TILE_ROWS * steps), None if mask.kept is None else torch.empty_like(grad)
-    sums, programs = partial_sums(total, down), down * blocks(grad.shape[1], TILE_COLUMNS)
-    launch("residual.backward", programs, grad=grad, grad_x=grad_x, sums=sums, STEPS=steps, **_arguments(grad, mask))
-    add_partial_sums_(total, sums)
+    grad_x, shared = None if mask.kept is None else torch.empty_like(grad), _arguments(grad, mask)
+    launch_with_bias_gradient("residual.backward", total, tile_grid(grad), grad=grad, grad_x=grad_x, **shared)
     return grad if grad_x is None else grad_x

@@ -1,6 +1,6 @@
 """Splits a projection into queries, keys and values, and rotates the first two by their positions.
 
-Feature i turns with feature i + size / 2, as in `transformers`.
+Feature i is paired with feature i + size / 2, as in `transformers`.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from torch.autograd import Function
 
 from mpipe.hardware.kernels import Kernels
 from mpipe.ops.gradients import add_column_sums_, gradient_if_trained
-from mpipe.ops.launch import SUMMED_TILES, add_partial_sums_, blocks, launch, next_power_of_two, partial_sums
+from mpipe.ops.launch import blocks, launch_with_bias_gradient, next_power_of_two
 
 _TILE_ROWS = 16
 
@@ -19,18 +19,18 @@ _TILE_ROWS = 16
 class SplitHeads(Function):
     """From [samples, length, key-value heads, their queries + 2, size] to three of [samples, length, heads, size].
 
-    `table` has the fp32 cosines and sines as [length, 2, size / 2]. With None, nothing turns.
+    `table` has the fp32 cosines and sines as [length, 2, size / 2]. With None, nothing is rotated.
     `bias` is already in `x`. Its gradient is summed here, while that of `x` is at hand.
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, table: Tensor | None, kernels: Kernels) -> tuple[Tensor, ...]:
         ctx.bias, ctx.table, ctx.shape, ctx.is_fused = bias, table, x.shape, "rotary" in kernels.fused
-        parts = _split(x)
+        parts = list(x.split([x.shape[3] - 2, 1, 1], 3))
         if table is None:
             return tuple(part.flatten(2, 3) for part in parts)
         if not ctx.is_fused:  # A view of the values would keep the unrotated queries and keys alive too.
-            return tuple(part.flatten(2, 3) for part in (*_turn(parts[:2], table, 1), parts[2].contiguous()))
+            return tuple(part.flatten(2, 3) for part in (*_rotate(parts[:2], table, 1), parts[2].contiguous()))
         results = [x.new_empty(*x.shape[:2], part.shape[2] * part.shape[3], x.shape[4]) for part in parts]
         _launch(x.contiguous(), results, table, None, backward=False)
         return tuple(results)
@@ -43,16 +43,12 @@ class SplitHeads(Function):
             _launch(grad_x, [grad.contiguous() for grad in grads], ctx.table, total, backward=True)
         else:
             parts = [grad.unflatten(2, (ctx.shape[2], -1)) for grad in grads]
-            grad_x = torch.cat(parts if ctx.table is None else [*_turn(parts[:2], ctx.table, -1), parts[2]], 3)
+            grad_x = torch.cat(parts if ctx.table is None else [*_rotate(parts[:2], ctx.table, -1), parts[2]], 3)
             add_column_sums_(total, grad_x.flatten(2).flatten(0, 1))
         return grad_x, None, None, None
 
 
-def _split(x: Tensor) -> list[Tensor]:
-    return list(x.split([x.shape[3] - 2, 1, 1], 3))
-
-
-def _turn(parts: list[Tensor], table: Tensor, direction: int) -> list[Tensor]:
+def _rotate(parts: list[Tensor], table: Tensor, direction: int) -> list[Tensor]:
     """Takes whole heads at a time, since a CPU does not vectorise a short half."""
     cos, sin = table.to(parts[0].dtype)[:, None, None].unbind(3)
     own, other = torch.cat([cos, cos], 3), torch.cat([-sin, sin][::direction], 3)
@@ -61,11 +57,8 @@ def _turn(parts: list[Tensor], table: Tensor, direction: int) -> list[Tensor]:
 
 def _launch(packed: Tensor, parts: list[Tensor], table: Tensor | None, total: Tensor | None, backward: bool) -> None:
     samples, length, kv_heads, slots, size = packed.shape
-    steps = 1 if total is None else SUMMED_TILES
-    down = blocks(samples * length, _TILE_ROWS * steps)
-    sums = partial_sums(total, down)
-    tensors = {"packed": packed, **dict(zip(("query", "key", "value"), parts)), "table": table, "sums": sums}
+    tensors = {"packed": packed, **dict(zip(("query", "key", "value"), parts)), "table": table}
     shape = {"rows": samples * length, "length": length, "kv_heads": kv_heads, "QUERIES": slots - 2, "SIZE": size}
-    tile = {"ROWS": _TILE_ROWS, "COLUMNS": next_power_of_two(blocks(size, 2)), "STEPS": steps}
-    launch("rotary.turn", down * kv_heads * slots, **tensors, **shape, **tile, BACKWARD=backward)
-    add_partial_sums_(total, sums)
+    tile = {"ROWS": _TILE_ROWS, "COLUMNS": next_power_of_two(blocks(size, 2))}
+    grid = blocks(samples * length, _TILE_ROWS), kv_heads * slots
+    launch_with_bias_gradient("rotary.rotate", total, grid, **tensors, **shape, **tile, BACKWARD=backward)

@@ -14,10 +14,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_
 _MASK_ALIGNMENT = 16
 # A smaller block wastes launches, and a larger one computes more scores outside the window.
 _LEAST_BLOCK, _MOST_BLOCK = 256, 1024
+_Saved = list[Tensor | Callable[[], Tensor]]
 
 
 class _Block(NamedTuple):
-    places: tuple[slice, slice, slice]
+    slices: tuple[slice, slice, slice]
     """Along the length of the queries, keys and values."""
     inputs: list[Tensor]
     output: GradientEdge
@@ -27,12 +28,12 @@ def banded_attention(
     query: Tensor, key: Tensor, value: Tensor, reach: int, dropout: float, scale: float | None
 ) -> Tensor:
     """Each query sees `reach` keys, its own included. All tensors are [samples, length, heads, size]."""
-    learns = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     attention = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
     if torch.jit.is_tracing() or torch.compiler.is_compiling():  # They cannot follow the blocks' own graphs.
         mask = _band(query.shape[1], key.shape[1], reach, query.dtype, query.device)
         return attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask).transpose(1, 2)
-    return _Banded.apply(query, key, value, reach, attention, learns)
+    return _Banded.apply(query, key, value, reach, attention, trains)
 
 
 class _Banded(Function):
@@ -40,30 +41,30 @@ class _Banded(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, reach: int, attention: Callable[..., Tensor], learns: bool
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, reach: int, attention: Callable[..., Tensor], trains: bool
     ) -> Tensor:
         result, ctx.blocks, ctx.shapes = query.new_empty(query.shape), [], (query.shape, key.shape, value.shape)
-        for places in _places(query.shape[1], key.shape[1], reach):
-            inputs = [x.detach()[:, own].requires_grad_(learns) for x, own in zip((query, key, value), places)]
-            if edge := _attend(inputs, reach, attention, result.data[:, places[0]]):
-                ctx.blocks.append(_Block(places, inputs, edge))
+        for slices in _block_slices(query.shape[1], key.shape[1], reach):
+            inputs = [x.detach()[:, own].requires_grad_(trains) for x, own in zip((query, key, value), slices)]
+            if edge := _attend(inputs, reach, attention, result.data[:, slices[0]]):
+                ctx.blocks.append(_Block(slices, inputs, edge))
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         totals, blocks = [grad.new_zeros(shape) for shape in ctx.shapes], ctx.blocks
         keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
-        for places, inputs, edge in blocks:
-            own = [grad[:, places[0]].transpose(1, 2)]
+        for slices, inputs, edge in blocks:
+            own = [grad[:, slices[0]].transpose(1, 2)]
             parts = torch.autograd.grad([edge], inputs, own, retain_graph=keeps_graph)
-            for total, place, part in zip(totals, places, parts):
-                total[:, place].add_(part)
+            for total, rows, part in zip(totals, slices, parts):
+                total[:, rows].add_(part)
         if not keeps_graph:
             del ctx.blocks
         return *totals, None, None, None
 
 
-def _places(queries: int, keys: int, reach: int) -> Iterator[tuple[slice, slice, slice]]:
+def _block_slices(queries: int, keys: int, reach: int) -> Iterator[tuple[slice, slice, slice]]:
     step, earlier = min(max(reach, _LEAST_BLOCK), _MOST_BLOCK), keys - queries
     for start in range(0, queries, step):
         stop = min(start + step, queries)
@@ -71,33 +72,34 @@ def _places(queries: int, keys: int, reach: int) -> Iterator[tuple[slice, slice,
         yield slice(start, stop), seen, seen
 
 
-def _attend(inputs: list[Tensor], reach: int, attention: Callable[..., Tensor], place: Tensor) -> GradientEdge | None:
-    """Writes one block's result to `place`. Its graph keeps no mask and no second copy of the result.
+def _attend(inputs: list[Tensor], reach: int, attention: Callable[..., Tensor], out: Tensor) -> GradientEdge | None:
+    """Writes one block's result to `out`. Its graph keeps no mask and no second copy of the result.
 
     So a local layer holds no more than a global one.
     """
     query, key, _ = inputs
     make_mask = partial(_band, query.shape[1], key.shape[1], reach, query.dtype, query.device)
     mask = None if query.shape[1] == key.shape[1] <= reach else make_mask()
-    saved: list[list[Any]] = []
+    saved: list[_Saved] = []
 
-    def pack(tensor: Tensor) -> list[Any]:
+    def pack(tensor: Tensor) -> _Saved:
         saved.append([tensor.detach()])
         return saved[-1]
 
-    def unpack(box: list[Any]) -> Tensor:
+    def unpack(box: _Saved) -> Tensor:
         return box[0] if isinstance(box[0], Tensor) else box[0]()
 
     with torch.set_grad_enabled(query.requires_grad), saved_tensors_hooks(pack, unpack):
         mixed = attention(*(x.transpose(1, 2) for x in inputs), mask, is_causal=mask is None)
-    place.copy_(mixed.transpose(1, 2))
+    out.copy_(mixed.transpose(1, 2))
     while saved:
         box = saved.pop()
-        storage, layout = box[0].untyped_storage(), (box[0].shape, box[0].stride())
+        tensor = unpack(box)
+        storage, layout = tensor.untyped_storage(), (tensor.shape, tensor.stride())
         if mask is not None and storage is mask.untyped_storage():
             box[0] = partial(_remade, make_mask, *layout)
-        elif storage is mixed.untyped_storage() and box[0].shape == mixed.shape:
-            box[0] = partial(_copied, place.transpose(1, 2), *layout)
+        elif storage is mixed.untyped_storage() and tensor.shape == mixed.shape:
+            box[0] = partial(_copied, out.transpose(1, 2), *layout)
     return get_gradient_edge(mixed) if query.requires_grad else None
 
 

@@ -63,12 +63,12 @@ class PlainDisplay(Display):
         self._labels, self._budgets, self._interval = labels, budgets, interval
         self._predicted_seconds, self._is_text, self._stream = predicted_seconds, is_text, stream
         self._recent: deque[UpdateRecord] = deque(maxlen=20)
-        self._activity, self._fraction, self._spoke = "", 0.0, time.monotonic()
+        self._activity, self._fraction, self._last_line = "", 0.0, time.monotonic()
         self._updates_left: int | None = None
 
     def note(self, text: str) -> None:
         say(text, self._stream)
-        self._spoke = time.monotonic()
+        self._last_line = time.monotonic()
 
     def begin(self, activity: str, updates_left: int | None = None) -> None:
         """`updates_left` counts the one that begins."""
@@ -76,7 +76,7 @@ class PlainDisplay(Display):
 
     def progress(self, fraction: float) -> None:
         self._fraction = fraction
-        if time.monotonic() - self._spoke > _PLAIN_SILENCE_SECONDS:
+        if time.monotonic() - self._last_line > _PLAIN_SILENCE_SECONDS:
             self.note(f"  {self._activity}: {fraction:.0%}")
 
     def update(self, record: UpdateRecord) -> None:
@@ -89,7 +89,7 @@ class PlainDisplay(Display):
     def _figures(self, record: UpdateRecord) -> list[str]:
         return [
             f"loss {record.loss:.3f}",
-            *[f"ppl {perplexity(record.loss):.5g}"] * self._is_text,
+            *([f"ppl {perplexity(record.loss):.5g}"] if self._is_text else []),
             f"lr {record.lr:.2e}",
             f"gnorm {record.grad_norm:.3g}",
             f"{record.tokens / record.seconds:,.0f} {'tokens' if self._is_text else 'samples'}/s",
@@ -132,7 +132,6 @@ class LiveDisplay(PlainDisplay):
         record = self._recent[-1]
         for label, peak, budget in zip(self._labels, record.peak_bytes, self._budgets):
             if peak:
-                grid.add_row(
-                    Text(label), ProgressBar(budget, peak, 30), f"{format_bytes(peak)} of {format_bytes(budget)}"
-                )
+                usage = f"{format_bytes(peak)} of {format_bytes(budget)}"
+                grid.add_row(Text(label), ProgressBar(budget, peak, 30), usage)
         return Group(grid, Text(" | ".join(self._figures(record))))

@@ -49,7 +49,7 @@ class Metrics:
                     kept.append(line + "\n")
         write_atomically(path, "".join(kept))
         self._file, self._unwritten = path.open("ab", buffering=0), b""
-        self._heartbeats: SummaryWriter | None = SummaryWriter(
+        self._tensorboard: SummaryWriter | None = SummaryWriter(
             str(run_folder / "tensorboard"), purge_step=resumed_at and resumed_at + 1, flush_secs=10
         )
 
@@ -60,14 +60,14 @@ class Metrics:
         curves["train/tokens_per_second"] = record.tokens / record.seconds
         curves |= {f"peak_bytes/rank_{rank}": peak for rank, peak in enumerate(record.peak_bytes) if peak}
         for name, value in curves.items():
-            self._draw("add_scalar", name, value, record.update)
+            self._log_to_tensorboard("add_scalar", name, value, record.update)
 
     def validation(self, update: int, loss: float) -> None:
         self._write({"update": update, "valid_loss": loss})
-        self._draw("add_scalar", "valid/loss", loss, update)
+        self._log_to_tensorboard("add_scalar", "valid/loss", loss, update)
 
     def sample(self, update: int, text: str) -> None:
-        self._draw("add_text", "sample", textwrap.indent(text, "    "), update)  # Indented, Markdown leaves it alone.
+        self._log_to_tensorboard("add_text", "sample", textwrap.indent(text, "    "), update)  # Markdown keeps it so.
 
     def curves(self) -> Curves:
         curves = Curves([], [], {})
@@ -91,7 +91,7 @@ class Metrics:
     def close(self) -> None:
         self._write(None)
         self._file.close()
-        self._draw("close")
+        self._log_to_tensorboard("close")
 
     def _write(self, values: dict[str, Any] | None) -> None:
         """A disk may have room again by the next save, so a full one does not end the run. The lines wait."""
@@ -99,9 +99,9 @@ class Metrics:
         with suppress(OSError):
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
-    def _draw(self, method: str, *arguments: object) -> None:
+    def _log_to_tensorboard(self, method: str, *arguments: object) -> None:
         try:
-            if self._heartbeats:
-                getattr(self._heartbeats, method)(*arguments)
+            if self._tensorboard:
+                getattr(self._tensorboard, method)(*arguments)
         except OSError:
-            self._heartbeats = None  # Its writing thread has ended.
+            self._tensorboard = None  # Its writing thread has ended.

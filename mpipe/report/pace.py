@@ -41,5 +41,5 @@ class PaceWatch:
                 slow.append(f"rank {rank} ({self._labels[rank]}) takes {now / usual:.1f} times as long")
         if max(self._slow_seconds) >= LASTING_SECONDS:
             self._has_warned = True
-            replan = " To plan for that, stop, delete plan.yaml and run again." * (len(self._labels) > 1)
+            replan = " To plan for that, stop, delete plan.yaml and run again." if len(self._labels) > 1 else ""
             yield f"Warning: {' and '.join(slow)} as at first. It may be hot, or shared with another program.{replan}"

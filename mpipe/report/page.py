@@ -13,12 +13,15 @@ from mpipe.report.plan_table import describe_plan
 from mpipe.utils.sizes import format_bytes
 
 _WIDTH, _LEFT, _RIGHT, _ROW, _BAR = 960, 190, 800, 30, 22
+_PLOT = _RIGHT - _LEFT
 _MOST_SPANS, _MOST_POINTS = 400, 600
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _BLUE, _SKY, _GREEN, _ORANGE, _RED, _GREY = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#999"
 _PLACES = {"resident": _BLUE, "optimizer": _GREEN, "streamed": _ORANGE}
+_UNITS_LEGEND = {"resident": _BLUE, "optimizer state on the host": _GREEN, "streamed from the host": _ORANGE}
 _KINDS = dict(zip(Memory._fields, (_BLUE, _SKY, _GREEN, _ORANGE, _GREY)))
 _PASSES = {"forward": _SKY, "backward": _BLUE, "weights": _GREEN}
+_CURVES = {"training": _BLUE, "validation": _RED}
 _STYLE = """
 :root { color-scheme: light dark }
 body { font: 15px system-ui, sans-serif; max-width: 960px; margin: 2em auto; padding: 0 1em }
@@ -40,33 +43,18 @@ def render(
     names = [f"{rank}: {device.label}" for rank, device in enumerate(costs.profile.devices)]
     *_, prediction = (text := describe_plan(plan, forecast, costs)).splitlines()
     summary = [text.partition("\n")[0], prediction]
-    if curves and curves.latest:
-        seconds, tokens = curves.latest["seconds"], curves.latest["tokens"]
+    if latest := curves.latest if curves else {}:
+        seconds, tokens = latest["seconds"], latest["tokens"]
         rate = f"{tokens / seconds:,.0f} {costs.workload.counted}/s"
-        summary.append(f"Measured in update {curves.latest['update']}: {rate}, {seconds:.3g} s.")
+        summary.append(f"Measured in update {latest['update']}: {rate}, {seconds:.3g} s.")
     parts = [
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>",
         f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
         *(f"<p>{escape(line)}</p>" for line in summary),
-        _section(
-            "Units",
-            {
-                "resident": _BLUE,
-                "optimizer state on the host": _GREEN,
-                "streamed from the host": _ORANGE,
-                "recomputed": _RED,
-            },
-            _units(plan, costs, names),
-        ),
-        _section(
-            "Memory",
-            _KINDS | {"measured peak": _RED},
-            _memory(forecast, names, curves.latest.get("peak_bytes") if curves else None),
-        ),
+        _section("Units", _UNITS_LEGEND | {"recomputed": _RED}, _units(plan, costs, names)),
+        _section("Memory", _KINDS | {"measured peak": _RED}, _memory(forecast, names, latest.get("peak_bytes"))),
         _section("One update", _PASSES, _timeline(predicted_spans(plan, costs), measured, forecast, names)),
-        _section("Loss", {"training": _BLUE, "validation": _RED}, _losses(curves))
-        if curves and curves.training
-        else "",
+        _section("Loss", _CURVES, _losses(curves)) if curves and curves.training else "",
         f"<h2>The plan</h2><pre>{escape(text)}</pre></html>\n",
     ]
     return "\n".join(parts)
@@ -74,7 +62,7 @@ def render(
 
 def _units(plan: Plan, costs: Costs, names: Sequence[str]) -> str:
     order = {unit: index for index, unit in enumerate(unit_names(costs.workload.architecture))}
-    step, shapes = (_RIGHT - _LEFT) / len(order), list[str]()
+    step, shapes = _PLOT / len(order), list[str]()
     for _, stage, shard in plan.placements():
         for unit in stage.units:
             x, place, width = _LEFT + step * order[unit], stage.residency(shard).of(unit), step * 0.88
@@ -88,7 +76,7 @@ def _units(plan: Plan, costs: Costs, names: Sequence[str]) -> str:
 
 
 def _memory(forecast: Forecast, names: Sequence[str], peaks: Sequence[int | None] | None) -> str:
-    scale = (_RIGHT - _LEFT) / max(max(each.budget_bytes, each.peak_bytes, 1) for each in forecast.ranks)
+    scale = _PLOT / max(max(each.budget_bytes, each.peak_bytes, 1) for each in forecast.ranks)
     shapes = []
     for rank, (name, each) in enumerate(zip(names, forecast.ranks)):
         x, y = float(_LEFT), rank * _ROW
@@ -113,18 +101,16 @@ def _timeline(
     ]
     end = max([forecast.seconds_per_update, *(spans[-1].stop for _, _, spans in rows)])
     end = min([end, *(spans[_MOST_SPANS].start for _, _, spans in rows if len(spans) > _MOST_SPANS)])
-    scale, shapes = (_RIGHT - _LEFT) / end, list[str]()
+    scale, shapes = _PLOT / end, list[str]()
     for row, (name, source, spans) in enumerate(rows):
         for span in (span for span in spans if span.start < end):
             kind, seconds = span.op.name.lower(), span.stop - span.start
             width, tip = (min(span.stop, end) - span.start) * scale, f"{kind} {span.group + 1}: {1000 * seconds:.3g} ms"
             shapes.append(_box(_LEFT + span.start * scale, row * _ROW, width, _PASSES[kind], tip))
         shapes += _labels(row, name, source)
-    ticks = (
-        _text(_LEFT + (_RIGHT - _LEFT) * n / 4, len(rows) * _ROW + 10, f"{end * n / 4:.3g} s", "middle")
-        for n in range(5)
-    )
-    return _picture(len(rows) * _ROW + 16, [*shapes, *ticks])
+    for tick in range(5):
+        shapes.append(_text(_LEFT + _PLOT * tick / 4, len(rows) * _ROW + 10, f"{end * tick / 4:.3g} s", "middle"))
+    return _picture(len(rows) * _ROW + 16, shapes)
 
 
 def _losses(curves: Curves) -> str:
@@ -134,24 +120,19 @@ def _losses(curves: Curves) -> str:
     (_, last), (low, high) = ((min(axis), max(axis)) for axis in zip(*training, *curves.validation))
 
     def place(update: float, loss: float) -> tuple[float, float]:
-        return _LEFT + (_RIGHT - _LEFT) * update / last, 10 + (height - 40) * (high - loss) / (high - low or 1)
+        return _LEFT + _PLOT * update / last, 10 + (height - 40) * (high - loss) / (high - low or 1)
 
     points = " ".join("{:.1f},{:.1f}".format(*place(*point)) for point in training)
     shapes = [f'<polyline points="{points}" fill="none" stroke="{_BLUE}" stroke-width="1.5"/>']
     for update, loss in curves.validation[:: -(-len(curves.validation) // _MOST_POINTS) or 1]:
         x, y = place(update, loss)
-        shapes.append(
-            f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{_RED}"><title>{update}: {loss:.4f}</title></circle>'
-        )
+        tip = f"<title>{update}: {loss:.4f}</title>"
+        shapes.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{_RED}">{tip}</circle>')
     for loss in {low, (low + high) / 2, high}:
         y = place(0, loss)[1]
-        shapes += [
-            _box(_LEFT, y, _RIGHT - _LEFT, "#8884", "", height=1),
-            _text(_LEFT - 10, y + 4, f"{loss:.3f}", "end"),
-        ]
-    shapes += [
-        _text(place(update, low)[0], height - 8, f"update {update:,}", "middle") for update in {0, last // 2, last}
-    ]
+        shapes += [_box(_LEFT, y, _PLOT, "#8884", "", height=1), _text(_LEFT - 10, y + 4, f"{loss:.3f}", "end")]
+    for update in {0, last // 2, last}:
+        shapes.append(_text(place(update, low)[0], height - 8, f"update {update:,}", "middle"))
     return _picture(height, shapes)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mpipe.errors import UserError, first_line
+from mpipe.errors import UserError, first_few, first_line
 
 CONFIG_FILE = "config.json"
 _SECONDS_BEFORE_ASKING_AGAIN = 60
@@ -94,7 +94,7 @@ class Repository:
         if path.exists() or not (path.is_absolute() or (path.parent != Path() and Path(path.parts[0]).is_dir())):
             return None
         beside = sorted(each.name for each in path.parent.glob("[!.]*") if each.is_dir())
-        there = f" {path.parent} holds {', '.join(beside[:8])}{' and more' * (len(beside) > 8)}." * bool(beside)
+        there = f" {path.parent} holds {first_few(beside, 8)}." if beside else ""
         return f"The folder {self.name} does not exist. If it was moved or renamed, give its new name.{there}"
 
 

@@ -14,7 +14,7 @@ from mpipe.workers.worker import Worker
 _SHARED_MEMORY, _SHARED_MEMORY_FOR_NCCL = Path("/dev/shm"), GIB
 
 
-class Findings(NamedTuple):
+class RankReport(NamedTuple):
     """One rank's."""
 
     machine: int
@@ -26,18 +26,17 @@ class Findings(NamedTuple):
 
 
 def check_up(worker: Worker, stream: str = "stdout") -> None:
-    findings, devices, links = examine(worker), worker.devices, worker.devices.links
+    reports, devices, links = gather_reports(worker), worker.devices, worker.devices.links
     lines = [
-        f"Rank {rank}: {label} ({found.name}), {format_bytes(found.free_bytes)} free, native {' '.join(traits.native)}."
-        for rank, (found, label, traits) in enumerate(zip(findings, devices.labels, devices.traits))
+        f"Rank {rank}: {label} ({each.name}), {format_bytes(each.free_bytes)} free, native {' '.join(traits.native)}."
+        for rank, (each, label, traits) in enumerate(zip(reports, devices.labels, devices.traits))
     ]
     lines += kernel_lines(worker)
     if links:
         pair, link = min(links.items(), key=lambda entry: entry[1].bytes_per_second)
-        lines.append(
-            f"Links are intact. The slowest: {link.bytes_per_second / 1e9:.2f} GB/s by {carrier(worker, pair)}."
-        )
-    worker.say("\n".join([*lines, *machine_lines(findings), *warnings(worker, findings)]), stream)
+        rate = f"{link.bytes_per_second / 1e9:.2f} GB/s"
+        lines.append(f"Links are intact. The slowest: {rate} by {backend_name(worker, pair)}.")
+    worker.say("\n".join([*lines, *machine_lines(reports), *warnings(worker, reports)]), stream)
 
 
 def kernel_lines(worker: Worker) -> Iterator[str]:
@@ -51,9 +50,9 @@ def kernel_lines(worker: Worker) -> Iterator[str]:
             yield f"Rank {rank} ({label}) uses {len(verdicts.kept)} of {len(verdicts.trials)} fused kernels.{rest}"
 
 
-def examine(worker: Worker) -> list[Findings]:
+def gather_reports(worker: Worker) -> list[RankReport]:
     device = worker.device
-    own = Findings(
+    own = RankReport(
         worker.world.rank_info.machine,
         device.name,
         min(device.free_bytes(), device.spec.cap or 2**63),
@@ -64,21 +63,21 @@ def examine(worker: Worker) -> list[Findings]:
     return worker.world.gather(own)
 
 
-def carrier(worker: Worker, pair: tuple[int, int]) -> str:
+def backend_name(worker: Worker, pair: tuple[int, int]) -> str:
     return "NCCL" if worker.transport.uses_nccl(pair) else "gloo"
 
 
-def machine_lines(findings: list[Findings]) -> Iterator[str]:
-    by_machine = {found.machine: found for found in findings}
-    for machine, found in by_machine.items():
-        shared = f" and {format_bytes(found.shared_bytes)} of shared memory" if found.shared_bytes is not None else ""
+def machine_lines(reports: list[RankReport]) -> Iterator[str]:
+    by_machine = {each.machine: each for each in reports}
+    for machine, each in by_machine.items():
+        shared = f" and {format_bytes(each.shared_bytes)} of shared memory" if each.shared_bytes is not None else ""
         name = f"Machine {machine}" if len(by_machine) > 1 else "The host"
-        yield f"{name} has {format_bytes(found.ram_bytes)} of RAM{shared} free."
+        yield f"{name} has {format_bytes(each.ram_bytes)} of RAM{shared} free."
 
 
-def warnings(worker: Worker, findings: list[Findings]) -> Iterator[str]:
-    on_nccl = (findings[rank] for pair in worker.devices.links if worker.transport.uses_nccl(pair) for rank in pair)
-    if any((found.shared_bytes or 0) < _SHARED_MEMORY_FOR_NCCL // 2 for found in on_nccl):
+def warnings(worker: Worker, reports: list[RankReport]) -> Iterator[str]:
+    on_nccl = (reports[rank] for pair in worker.devices.links if worker.transport.uses_nccl(pair) for rank in pair)
+    if any((each.shared_bytes or 0) < _SHARED_MEMORY_FOR_NCCL // 2 for each in on_nccl):
         yield "Warning: NCCL may run out of shared memory. In Docker, use --shm-size=1g --ulimit memlock=-1."
     has_cards = any(not traits.is_cpu for traits in worker.devices.traits)
     if not has_cards and not torch.cuda.device_count() and Path("/proc/driver/nvidia").exists():

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
@@ -26,8 +26,10 @@ from mpipe.workers.heartbeat_store import FileHeartbeatStore, HeartbeatStore, Tc
 from mpipe.workers.signals import LAUNCHER_VARIABLE, STOP_SIGNALS
 from mpipe.workers.watchdog import PEER_LOST_STATUS
 
+T = TypeVar("T")
+
 _WORKER_VARIABLE = "MPIPE_WORKER"
-_MEETING_TIMEOUT = timedelta(minutes=15)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=15)
 _calls = 0
 
 
@@ -63,24 +65,24 @@ class Membership(NamedTuple):
 class Rendezvous:
     """Where this machine's workers sit among all the workers, and the store through which they meet."""
 
-    def __init__(self, local_size: int, mistake: str | None = None) -> None:
-        """A machine that cannot start still comes, with its `mistake`, so that the others do not wait for it."""
+    def __init__(self, local_size: int, error: str | None = None) -> None:
+        """A machine that cannot start still comes, with its `error`, so that the others do not wait for it."""
         self._local_size = local_size
         self._shared_store: dist.Store | None = None
         self._machine, self._sizes = 0, [local_size]
         if _WORKER_VARIABLE in os.environ or not under_torchrun() or os.environ["WORLD_SIZE"] == "1":
             return
-        store, rank, processes = next(dist.rendezvous("env://", timeout=_MEETING_TIMEOUT))
+        store, rank, processes = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
         store = self._shared_store = _for_this_attempt(store)
         self._machine = int(os.environ.get("GROUP_RANK", rank))
         # Machines may have different numbers of devices, which torchrun knows nothing of.
-        arrivals = _exchange(store, "arrival", rank, processes, [self._machine, local_size, mistake])
+        arrivals = _exchange(store, "arrival", rank, processes, (self._machine, local_size, error))
         sizes = {machine: size for machine, size, _ in arrivals}
         self._sizes = [sizes[machine] for machine in sorted(sizes)]
-        if mistakes := [(machine, text) for machine, _, text in arrivals if text]:
+        if errors := [(machine, text) for machine, _, text in arrivals if text]:
             with suppress(dist.DistError):  # The store goes when machine 0 does, so it waits until all have heard.
                 _exchange(store, "heard", rank, processes, None)
-            raise SharedError(mistake or "On machine {}: {}".format(*mistakes[0]))
+            raise SharedError(error or "On machine {}: {}".format(*errors[0]))
 
     @property
     def needs_workers(self) -> bool:
@@ -91,8 +93,8 @@ class Rendezvous:
         """For a process that is itself a worker."""
         folder = None
         if _WORKER_VARIABLE in os.environ:
-            told = json.loads(os.environ[_WORKER_VARIABLE])
-            rank_info, folder = RankInfo(**told["rank_info"]), told["folder"]
+            given = json.loads(os.environ[_WORKER_VARIABLE])
+            rank_info, folder = RankInfo(**given["rank_info"]), given["folder"]
             store: dist.Store = dist.FileStore(f"{folder}/store", -1) if folder else _connect()
         else:
             rank_info = self._rank_info(int(os.environ["LOCAL_RANK"]) if under_torchrun() else 0)
@@ -101,17 +103,13 @@ class Rendezvous:
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
-        store = dist.PrefixStore(
-            f"links/{os.environ.get(LINKS_VARIABLE)}", store
-        )  # Workers meet anew after a fallback.
-        heartbeats = (
-            FileHeartbeatStore(f"{folder}/heartbeats", rank_info.rank, rank_info.size)
-            if folder
-            else TcpHeartbeatStore(store, rank_info.rank, rank_info.size)
-        )
+        # The prefix gives the workers a new rendezvous after a fallback.
+        store = dist.PrefixStore(f"links/{os.environ.get(LINKS_VARIABLE)}", store)
+        rank, size = rank_info.rank, rank_info.size
+        heartbeats = FileHeartbeatStore(folder, rank, size) if folder else TcpHeartbeatStore(store, rank, size)
         try:
-            _exchange(store, "present", rank_info.rank, rank_info.size, None)
-            yield Membership(rank_info, store, heartbeats, _directions(rank_info, folder))
+            _exchange(store, "present", rank, size, None)
+            yield Membership(rank_info, store, heartbeats, _worker_environment(rank_info, folder))
         finally:
             if folder and os.getppid() != int(os.environ[LAUNCHER_VARIABLE]):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -123,8 +121,8 @@ class Rendezvous:
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
         with _scratch_folder() as folder:
             # A file needs no open port, which torch's own store has on every interface.
-            meeting_place = None if self._shared_store else folder
-            environments = {rank: self._environment(rank, meeting_place) for rank in range(self._local_size)}
+            store_folder = None if self._shared_store else folder
+            environments = {rank: self._environment(rank, store_folder) for rank in range(self._local_size)}
             arguments = dict.fromkeys(environments, tuple(program))
             handled = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
             os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = signal.SIGUSR2.name  # It insists on one.
@@ -148,7 +146,7 @@ class Rendezvous:
 
     def _environment(self, local_rank: int, folder: str | None) -> dict[str, str]:
         rank_info = self._rank_info(local_rank)
-        environment = _directions(rank_info, folder) | {
+        environment = _worker_environment(rank_info, folder) | {
             LAUNCHER_VARIABLE: str(os.getpid()),
             "RANK": str(rank_info.rank),
             "WORLD_SIZE": str(rank_info.size),
@@ -161,7 +159,7 @@ class Rendezvous:
         return environment
 
 
-def _directions(rank_info: RankInfo, folder: str | None) -> dict[str, str]:
+def _worker_environment(rank_info: RankInfo, folder: str | None) -> dict[str, str]:
     return {_WORKER_VARIABLE: json.dumps({"rank_info": asdict(rank_info), "folder": folder})}
 
 
@@ -178,15 +176,15 @@ def _scratch_folder() -> Iterator[str]:
         yield folder
 
 
-def tell_other_machines(mistake: str) -> None:
+def tell_other_machines(error: str) -> None:
     with suppress(SharedError, dist.DistError):
-        Rendezvous(0, mistake)
+        Rendezvous(0, error)
 
 
-def _exchange(store: dist.Store, topic: str, rank: int, processes: int, value: Any) -> list[Any]:
+def _exchange(store: dist.Store, topic: str, rank: int, processes: int, value: T) -> list[T]:
     keys = [f"{topic}/{other}" for other in range(processes)]
     store.set(keys[rank], json.dumps(value))
-    deadline = time.monotonic() + _MEETING_TIMEOUT.total_seconds()
+    deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.total_seconds()
     while not store.check(keys):  # Polling, because Ctrl+C cannot interrupt a wait inside the store.
         if time.monotonic() > deadline:
             raise SharedError("Another machine started torchrun but never mpipe. Its output says why.")
@@ -196,7 +194,7 @@ def _exchange(store: dist.Store, topic: str, rank: int, processes: int, value: A
 
 def _connect() -> dist.Store:
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return _for_this_attempt(dist.TCPStore(address, port, is_master=False, timeout=_MEETING_TIMEOUT))
+    return _for_this_attempt(dist.TCPStore(address, port, is_master=False, timeout=_RENDEZVOUS_TIMEOUT))
 
 
 def _for_this_attempt(store: dist.Store) -> dist.Store:
@@ -213,7 +211,7 @@ def _first_cause(statuses: dict[int, int], labels: Sequence[str]) -> int:
         # The launcher itself sends SIGKILL to a worker that is stuck waiting for a dead one.
         rank = min(killed, key=lambda rank: killed[rank] == signal.SIGKILL)
         name = signal.Signals(killed[rank]).name
-        hint = " That is usually the system running out of RAM: lower host_memory." * (name == "SIGKILL")
+        hint = " That is usually the system running out of RAM: lower host_memory." if name == "SIGKILL" else ""
         print(f"mpipe: worker {rank} ({labels[rank]}) was killed by {name}.{hint}", file=sys.stderr)
         return 1
     stopped = [status if status > 0 else 128 - status for status in statuses.values() if status != PEER_LOST_STATUS]

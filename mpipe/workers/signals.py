@@ -10,7 +10,7 @@ from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LAUNCHER_VARIABLE = "MPIPE_LAUNCHER"
-_LAST_WORDS_SECONDS = 5
+_EXIT_SECONDS = 5
 
 
 class Interrupted(BaseException):
@@ -64,10 +64,10 @@ def stop_with_launcher() -> None:
 
 def exit_with(status: int, message: str = "", then: Callable[[], None] = lambda: None) -> NoReturn:
     """From any thread, whatever the others are stuck in, and even if nobody is reading standard error."""
-    threading.Timer(_LAST_WORDS_SECONDS, os._exit, (status,)).start()
+    threading.Timer(_EXIT_SECONDS, os._exit, (status,)).start()
     try:
         with suppress(OSError):
-            os.write(2, f"mpipe: {message}\n".encode() * bool(message))
+            os.write(2, f"mpipe: {message}\n".encode() if message else b"")
         then()
     finally:
         os._exit(status)
@@ -76,7 +76,6 @@ def exit_with(status: int, message: str = "", then: Callable[[], None] = lambda:
 @contextmanager
 def exit_unless_done_within(seconds: float, message: str, status: int = 1) -> Iterator[None]:
     """For a call that can hang where no exception or signal handler reaches it."""
-
     timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), exit_with, (status, message))
     timer.daemon = True
     timer.start()

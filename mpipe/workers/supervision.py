@@ -15,7 +15,7 @@ from mpipe.distributed import nccl
 from mpipe.distributed.heartbeat import Heartbeat
 from mpipe.distributed.link_check import LinkError, fallback
 from mpipe.distributed.world import World
-from mpipe.errors import PeerLostError, SharedError, UserError, describe_os_error
+from mpipe.errors import PeerLostError, SharedError, UserError, as_user_error
 from mpipe.hardware.devices import local_devices, process_settings_restored, take_cores
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.report.display import say
@@ -47,6 +47,13 @@ def _work(
     rank_info, heartbeat = membership.rank_info, Heartbeat()
     take_cores(spec, rank_info.local_rank, rank_info.local_size)
     watchdog = Watchdog(membership.heartbeats, heartbeat, rank_info, spec.label, recipe.settings.parallel.stall_seconds)
+    name = f"Rank {rank_info.rank} ({spec.label})"
+
+    def fail(error: UserError) -> int:
+        report(error)
+        watchdog.close(str(error))
+        return _exit_status(2)
+
     try:
         world = World(rank_info, membership.store, heartbeat)
         try:
@@ -54,7 +61,7 @@ def _work(
             with worker.device.enforcing():
                 status = command(worker, recipe)
         except LinkError as error:
-            _leave_the_link(error, world, membership, watchdog)
+            _restart_or_exit(error, world, membership, watchdog)
         except SharedError as error:
             if rank_info.local_rank == 0:
                 report(error)
@@ -67,58 +74,50 @@ def _work(
                 world.close()
         return status
     except torch.OutOfMemoryError as error:
-        smaller = " Free the card of other programs, or give it a cap, as in cuda:0@10GiB." * (spec.kind == "cuda")
+        hint = " Free the card of other programs, or give it a cap, as in cuda:0@10GiB." if spec.kind == "cuda" else ""
         reason = " ".join(str(error).split(". ")[:2]).rstrip(".")
-        failure = UserError(
-            f"Rank {rank_info.rank} ({spec.label}) ran out of memory in {heartbeat}: {reason}.{smaller}"
-        )
-        report(failure)
-        watchdog.close(str(failure))
-        return _leave(2)
+        return fail(UserError(f"{name} ran out of memory in {heartbeat}: {reason}.{hint}"))
     except PeerLostError:
         with stop.deferred():
-            watchdog.await_verdict()
+            watchdog.await_cause()
         watchdog.close()
-        return _leave(PEER_LOST_STATUS)
+        return _exit_status(PEER_LOST_STATUS)
     except (UserError, OSError) as error:  # This rank's alone, as from a user's layer or data.
         if isinstance(error, OSError) and rank_info.size == 1:  # The command reports it, or a script catches it.
             watchdog.close()
             raise
         if isinstance(error, OSError) and not error.filename:  # Only its traceback can say where it comes from.
             traceback.print_exception(error)
-        failure = error if isinstance(error, UserError) else UserError(describe_os_error(error))
-        report(failure)
-        watchdog.close(str(failure))
-        return _leave(2)
+        return fail(as_user_error(error))
     except Interrupted as interruption:
-        if watchdog.sees_a_death():  # Then the signal is only the launcher's answer to it.
-            watchdog.await_verdict()
-        watchdog.close(f"Rank {rank_info.rank} ({spec.label}) was stopped by a signal.")
-        _leave(interruption.exit_status)
+        if watchdog.has_dead_peer():  # Then the signal is only the launcher's answer to it.
+            watchdog.await_cause()
+        watchdog.close(f"{name} was stopped by a signal.")
+        _exit_status(interruption.exit_status)
         raise
     except Exception as error:
-        watchdog.close(f"Rank {rank_info.rank} ({spec.label}) failed in {heartbeat}: {error!r}")
+        watchdog.close(f"{name} failed in {heartbeat}: {error!r}")
         error.add_note(f"mpipe: this was rank {rank_info.rank} ({spec.label}), in {heartbeat}.")
-        _leave(1, error)
+        _exit_status(1, error)
         raise
     finally:
         if rank_info.size == 1 and dist.is_initialized():  # A notebook lives on, and may try again.
             dist.destroy_process_group()
 
 
-def _leave(status: int, unreported: Exception | None = None) -> int:
+def _exit_status(status: int, unreported: Exception | None = None) -> int:
     """Returns the status, or exits at once if a kernel of NCCL's may be waiting for a rank that will never answer.
 
     Freeing a pinned buffer or a communicator would then wait for that kernel, with the watchdog already closed.
     """
-    if not nccl.has_been_used():
+    if not nccl.has_been_used:
         return status
     if unreported:
         traceback.print_exception(unreported)
     exit_with(status, then=sys.stdout.flush)
 
 
-def _leave_the_link(error: LinkError, world: World, membership: launch.Membership, watchdog: Watchdog) -> NoReturn:
+def _restart_or_exit(error: LinkError, world: World, membership: launch.Membership, watchdog: Watchdog) -> NoReturn:
     """The worker becomes a new process with its old id, which frees a card from a transfer that never ends."""
     environment, remedy = fallback(world) if error.over_nccl else ({}, "")
     if membership.rank_info.local_rank == 0:

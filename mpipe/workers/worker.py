@@ -29,9 +29,8 @@ class Worker:
     @staticmethod
     def start(world: World, spec: DeviceSpec, recipe: Recipe, stop: StopRequest) -> "Worker":
         _check_same_settings(world, recipe)
-        device = world.on_every_rank(
-            lambda: open_device(spec, world.rank_info.local_size, recipe.settings.parallel.host_memory)
-        )
+        workers, host_memory = world.rank_info.local_size, recipe.settings.parallel.host_memory
+        device = world.on_every_rank(lambda: open_device(spec, workers, host_memory))
         transport = Transport(world, device)
         return Worker(world, device, transport, LiveDevices(world, transport, device, recipe.settings), stop)
 

@@ -52,7 +52,7 @@ def test_torch_is_kept_from_aborting_on_nccls_errors_whatever_torchrun_has_set(e
     environment[variable := "TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
     with (
         mock.patch.object(dist, "new_group", lambda *_: environment[variable]),
-        mock.patch.object(nccl, "_has_been_used"),
+        mock.patch.object(nccl, "has_been_used"),
     ):
         assert (nccl.new_group((0, 1)), environment[variable]) == ("0", "1")
 

@@ -74,7 +74,7 @@ def test_a_slower_kernel_is_left_out_unless_all_are_asked_for(card):
 @pytest.mark.parametrize(
     ("kernel", "argument", "spoil", "left_out"),
     [
-        ("rotary.turn", "key", lambda values: values[-1:].add_(1), {"rotary"}),
+        ("rotary.rotate", "key", lambda values: values[-1:].add_(1), {"rotary"}),
         ("norm.backward", "weight_sums", lambda values: values.mul_(1.01), {"rms_norm", "layer_norm"}),
         ("adam.step", "square", lambda values: values[:1].fill_(torch.nan), {"adam"}),
         ("adam.step", "master", lambda values: values.mul_(1.001 if values.dtype == torch.float32 else 1), {"adam"}),
@@ -119,7 +119,7 @@ def test_answers_are_cached_by_card_and_type_but_errors_are_not(card, tmp_path):
 def test_a_kernel_that_breaks_the_cards_context_is_named(card):
     card.synchronize = mock.Mock(side_effect=RuntimeError("CUDA error: an illegal memory access was encountered"))
     with (
-        spoiling("rotary.turn", "key", lambda _: card.synchronize()),
+        spoiling("rotary.rotate", "key", lambda _: card.synchronize()),
         pytest.raises(UserError, match=r"The rotary kernel crashed on cuda:0 \(CUDA error.*Use kernels=eager"),
     ):
         choose_kernels(card, "fp32", "auto")

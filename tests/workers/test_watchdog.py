@@ -13,7 +13,7 @@ import pytest
 
 from mpipe.distributed.heartbeat import Heartbeat
 from mpipe.distributed.world import RankInfo
-from mpipe.workers.watchdog import Note, Sighting, Watchdog, judge
+from mpipe.workers.watchdog import PeerState, Status, Watchdog, find_failure
 from tests.support import oracle
 from tests.support.commands import MPIPE, faulty_workers, free_port, launched, run, torchrun
 from tests.support.plans import rank, units, write_plan
@@ -33,29 +33,29 @@ def job(tmp_path_factory):
     )
 
 
-def sighting(rank, idle=0.0, may_wait=False, has_left=False, **found):
+def peer(rank, idle=0.0, may_wait=False, has_left=False, **found):
     about = {"name": f"Rank {rank}", "action": f"place {rank}", "tick": 1, "machine": 0, "pid": 1, "cause": None}
-    return Sighting(Note(idle_seconds=idle, may_wait=may_wait, has_left=has_left, **about), **found)
+    return PeerState(Status(idle_seconds=idle, may_wait=may_wait, has_left=has_left, **about), **found)
 
 
 @pytest.mark.parametrize(
-    ("other", "verdict"),
+    ("other", "failure"),
     [
-        (sighting(1), None),
-        (sighting(1, 9, True), None),
-        (sighting(1, 10), "Rank 1 has made no progress for 10 s, in place 1"),
-        (sighting(1, 10, True), "a link or a card has stalled.*\n  Rank 0: place 0\n  Rank 1: place 1"),
-        (sighting(1, silent_seconds=10), "Rank 1 has not answered"),
-        (sighting(1, is_dead=True), "Rank 1 has died. It was last seen in place 1"),
+        (peer(1), None),
+        (peer(1, 9, True), None),
+        (peer(1, 10), "Rank 1 has made no progress for 10 s, in place 1"),
+        (peer(1, 10, True), "a link or a card has stalled.*\n  Rank 0: place 0\n  Rank 1: place 1"),
+        (peer(1, silent_seconds=10), "Rank 1 has not answered"),
+        (peer(1, is_dead=True), "Rank 1 has died. It was last seen in place 1"),
     ],
 )
-def test_a_rank_that_waits_is_never_blamed_for_the_one_that_it_waits_for(other, verdict):
-    found = judge({0: sighting(0, 9999, may_wait=True), 1: other}, 10, 10)
-    assert found is None if verdict is None else re.search(verdict, found)
+def test_a_rank_that_waits_is_never_blamed_for_the_one_that_it_waits_for(other, failure):
+    found = find_failure({0: peer(0, 9999, may_wait=True), 1: other}, 10, 10)
+    assert found is None if failure is None else re.search(failure, found)
 
 
 def test_a_rank_that_has_finished_is_not_missed():
-    assert judge({0: sighting(0), 1: sighting(1, has_left=True, is_dead=True, silent_seconds=99)}, 10, 10) is None
+    assert find_failure({0: peer(0), 1: peer(1, has_left=True, is_dead=True, silent_seconds=99)}, 10, 10) is None
 
 
 @pytest.mark.parametrize(("idle", "looks"), [(0.0, 0), (200.0, 1)])
@@ -65,7 +65,7 @@ def test_the_main_threads_stack_is_read_only_when_it_has_stood_still_and_with_no
     with dog._lock, mock.patch.object(sys, "_current_frames") as frames:
         frames.side_effect = lambda: pytest.fail("it may collect") if gc.isenabled() else {}
         dog._idle_seconds = idle
-        dog._look()
+        dog._poll()
         dog.close()
     assert (frames.call_count, gc.isenabled()) == (looks, True)
 

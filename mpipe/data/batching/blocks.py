@@ -60,12 +60,12 @@ class ItemBlocks:
         if not is_cached(folder, "spans", "census.json", "by-length"):
             with building_folder(folder) as building:
                 _write_lists(stream, cutting, building)
-        census = json.loads((folder / "census.json").read_text())
-        self.lengths: list[int] = census["lengths"]
+        summary = json.loads((folder / "census.json").read_text())
+        self.lengths: list[int] = summary["lengths"]
         """Those that occur, ascending."""
-        self.counts: list[int] = census["counts"]
-        self.dropped: int = census["dropped"]
-        self.longest_dropped: int = census["longest_dropped"]
+        self.counts: list[int] = summary["counts"]
+        self.dropped: int = summary["dropped"]
+        self.longest_dropped: int = summary["longest_dropped"]
         self.longest = max(self.lengths, default=0)
         self._spans = FileArray.whole(folder / "spans", "<i8")
         self.by_length = FileArray.whole(folder / "by-length", "<i8")
@@ -91,9 +91,9 @@ def _write_lists(stream: Stream, cutting: Cutting, folder: Path) -> None:
             counts.update(lengths[kept].tolist())
             file.write(spans[kept].astype("<i8").tobytes())
     lengths_seen = sorted(counts)
-    census = {"lengths": lengths_seen, "counts": [counts[length] for length in lengths_seen]}
-    (folder / "census.json").write_text(json.dumps(census | {"dropped": dropped, "longest_dropped": longest_dropped}))
-    free = dict(zip(lengths_seen, accumulate(census["counts"], initial=0)))
+    summary = {"lengths": lengths_seen, "counts": [counts[length] for length in lengths_seen]}
+    (folder / "census.json").write_text(json.dumps(summary | {"dropped": dropped, "longest_dropped": longest_dropped}))
+    free = dict(zip(lengths_seen, accumulate(summary["counts"], initial=0)))
     _sort_by_length(FileArray.whole(folder / "spans", "<i8"), free, folder / "by-length")
 
 

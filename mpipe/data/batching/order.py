@@ -81,10 +81,10 @@ class BatchShuffle(Shuffle):
 
     def _indices(self, drawn: list[int]) -> list[int]:
         """Spread so that any stretch has its share of every batch, since replicas each take a stretch."""
-        indices = [index for batch in drawn for index in self._members(batch)]
+        indices = [index for batch in drawn for index in self._samples_in(batch)]
         return [indices[place] for place in sorted(range(len(indices)), key=lambda place: place * _GOLDEN_RATIO % 1)]
 
-    def _members(self, batch: int) -> Iterator[int]:
+    def _samples_in(self, batch: int) -> Iterator[int]:
         number = bisect_right(self._first_batches, batch) - 1
         run = self._runs[number]
         rank = run.first_rank + (batch - self._first_batches[number]) * run.size

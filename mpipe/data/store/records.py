@@ -65,17 +65,14 @@ def table_documents(file: TextIO, path: Path, key: str) -> Iterator[str]:
     csv.field_size_limit(LONGEST_RECORD)
     # Strictly, so that a stray quotation mark is an error, and does not swallow the rows after it.
     is_spaced = f"{delimiter} " in heading
-    rows, column = (
-        csv.reader(chain([heading], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced),
-        columns[0],
-    )
+    rows = csv.reader(chain([heading], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     try:
         next(rows)
         for row in rows:
             if any(cell.strip() for cell in row):
-                if len(row) <= column or any(row[len(names) :]):
+                if len(row) <= columns[0] or any(row[len(names) :]):
                     raise csv.Error(f"it has {len(row)} fields, and the first line {len(names)}")
-                yield row[column]
+                yield row[columns[0]]
     except csv.Error as error:
         raise UserError(
             f"{path}, line {rows.line_num}, is not a valid row ({error}). Put a text that holds {delimiter!r}, a line "
@@ -102,12 +99,8 @@ def _delimiter(heading: str, path: Path) -> str:
 
 
 def _column_names(heading: str, delimiter: str) -> list[str]:
-    return [
-        name.strip()
-        for name in next(
-            csv.reader([heading[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), []
-        )
-    ]
+    rows = csv.reader([heading[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+    return [name.strip() for name in next(rows, [])]
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:

@@ -42,15 +42,15 @@ class TokenFile:
     def read(self, start: int, stop: int) -> np.ndarray:
         return _as_ids(self.ids.read(start, stop), self.index)
 
-    def starts_an_item(self, place: int) -> bool:
+    def starts_an_item(self, position: int) -> bool:
         assert self.index is not None
-        starts, wanted = self.index.starts, place * self.index.start_unit
+        starts, wanted = self.index.starts, position * self.index.start_unit
         found = bisect_left(starts, wanted)
         return found < len(starts) and starts[found] == wanted
 
 
 def _as_ids(stored: np.ndarray, index: Index | None) -> np.ndarray:
-    return stored.astype(np.int64) - bool(index and index.is_legacy)
+    return stored.astype(np.int64) - (1 if index and index.is_legacy else 0)
 
 
 def _scan(array: FileArray, index: Index | None) -> list[int]:
@@ -62,8 +62,10 @@ def _scan(array: FileArray, index: Index | None) -> list[int]:
     for number, stored in enumerate(array.chunks()):
         ids = _as_ids(stored, index)
         if ids.min() < 0:
-            place = number * CHUNK + int(ids.argmin())
-            raise UserError(f"{array.path} is damaged: token {place:,} has the id {ids.min()}. Copy or make it again.")
+            position = number * CHUNK + int(ids.argmin())
+            raise UserError(
+                f"{array.path} is damaged: token {position:,} has the id {ids.min()}. Copy or make it again."
+            )
         largest, checksum = max(largest, int(ids.max())), zlib.crc32(stored.data, checksum)
         pads, line_ends = pads + int(np.count_nonzero(ids == PAD)), line_ends + int(np.count_nonzero(ids == EOS))
     return [largest, checksum, index_checksum, pads, line_ends]
@@ -77,7 +79,7 @@ class Stream:
         self._edges = list(accumulate((len(file.ids) for file in files), initial=0))
 
     def __str__(self) -> str:
-        return f"{self.files[0].ids.path}{' and the files after it' * (len(self.files) > 1)}"
+        return f"{self.files[0].ids.path}{' and the files after it' if len(self.files) > 1 else ''}"
 
     def __len__(self) -> int:
         return self._edges[-1]
@@ -118,15 +120,15 @@ class Stream:
                 yield first + 1 + np.flatnonzero(self[first : min(first + CHUNK, stop - 1)] == end_id)
             yield np.array([stop])
 
-    def follows_an_open_item(self, place: int) -> bool:
+    def follows_an_open_item(self, position: int) -> bool:
         """Whether an item starts here, in a file whose items do not simply end at each `</s>`."""
-        file, first = self._file_at(place)
+        file, first = self._file_at(position)
         if file.index is None or file.line_ends == len(file.index.sizes):
             return False
-        return file.starts_an_item(place - first)
+        return file.starts_an_item(position - first)
 
-    def _file_at(self, place: int) -> tuple[TokenFile, int]:
-        number = bisect_right(self._edges, place) - 1
+    def _file_at(self, position: int) -> tuple[TokenFile, int]:
+        number = bisect_right(self._edges, position) - 1
         return self.files[number], self._edges[number]
 
 

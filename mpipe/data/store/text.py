@@ -31,6 +31,7 @@ _SUBSETS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 
+Progress = Callable[[float], None]
 Kind = Literal["prose", "json", "table"]
 Passages = Iterator[str | None]
 """Pieces of text, cut anywhere. None ends a document: it follows each record, and separates files of prose."""
@@ -82,16 +83,17 @@ class Text:
             digest = hashlib.sha256(self.key.encode())
             for subset, path, kind in kinds:
                 with path.open("rb") as file:
-                    digest.update(f"{subset} {kind == 'json'}{path.suffix.lower() * (kind == 'table')}".encode())
+                    suffix = path.suffix.lower() if kind == "table" else ""
+                    digest.update(f"{subset} {kind == 'json'}{suffix}".encode())
                     digest.update(hashlib.file_digest(file, "sha256").digest())
             return digest.hexdigest()
 
         return str(remembered(f"text {self.key} {kinds}", [path for _, path, _ in kinds], read))
 
-    def passages(self, subset: str = "train", progress: Callable[[float], None] = lambda _: None) -> Passages:
+    def passages(self, subset: str = "train", progress: Progress = lambda _: None) -> Passages:
         return (passage for _, passages in self.by_file(subset, progress) for passage in passages)
 
-    def by_file(self, subset: str, progress: Callable[[float], None]) -> Iterator[tuple[bool, Passages]]:
+    def by_file(self, subset: str, progress: Progress) -> Iterator[tuple[bool, Passages]]:
         """Yields for each file whether it is prose, and its passages, which must be read before the next file's."""
         if self.path is None:
             yield True, self._cut(_chunks(StringIO(_sample_text())))

@@ -1,7 +1,6 @@
 """Checks that the data's ids mean what the model takes them to mean."""
 
 import pickle
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -9,13 +8,13 @@ from typing import NoReturn
 from mpipe.data.store.streams import Corpus
 from mpipe.data.tokenize.encoders import Encoder
 from mpipe.data.tokenize.tokenizer import Tokenizer
-from mpipe.errors import UserError, first_line
+from mpipe.errors import Say, UserError, first_line
 
 _NANOGPT_VOCABULARY = "meta.pkl"
 _SHOWN_TOKENS = 24
 
 
-def with_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None, data: str, say: Callable[[str], None]) -> Corpus:
+def with_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None, data: str, say: Say) -> Corpus:
     """Token data under the run's `tokenizer`, which must know every token of the data's own by the same id."""
     if tokenizer is None:
         return corpus
@@ -37,10 +36,10 @@ def with_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None, data: str, say: 
     if ours.vocabulary == theirs.vocabulary:
         return corpus
     if not (tokenizer.is_dictionary and corpus.is_fairseq):
-        adds_tokens = f" To add its new tokens to the model, set tokenizer={data}." * (not _moved_tokens(ours, theirs))
+        hint = "" if _moved_tokens(ours, theirs) else f" To add its new tokens to the model, set tokenizer={data}."
         raise UserError(
             f"The data {data} was prepared with another tokenizer than this run's. "
-            f"Give the text itself, or prepare it again with the model's tokenizer.{adds_tokens}"
+            f"Give the text itself, or prepare it again with the model's tokenizer.{hint}"
         )
     index = min(index for _, index in ours.vocabulary.items() ^ theirs.vocabulary.items())
     here, there = (_token(each, index) for each in (theirs, ours))
@@ -50,7 +49,7 @@ def with_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None, data: str, say: 
     )
 
 
-def check_bare_ids(corpus: Corpus, tokenizer: Tokenizer, data: str, say: Callable[[str], None]) -> None:
+def check_bare_ids(corpus: Corpus, tokenizer: Tokenizer, data: str, say: Say) -> None:
     """For token files that bring no tokenizer. Where nothing tells whose ids they are, the user is shown some."""
     encoder, first = tokenizer.encoder(), next(iter(corpus.subsets.values()))
     if (path := first.files[0].ids.path.with_name(_NANOGPT_VOCABULARY)).is_file():
@@ -92,7 +91,7 @@ def _moved_tokens(old: Encoder, new: Encoder) -> set[int]:
     return {index for index in moved if not (is_respelt and index == old.end_id)}
 
 
-def _warn_of_other_special_tokens(corpus: Corpus, ours: Encoder, data: str, say: Callable[[str], None]) -> None:
+def _warn_of_other_special_tokens(corpus: Corpus, ours: Encoder, data: str, say: Say) -> None:
     first = next(iter(corpus.subsets.values())).shards[0][: len(ours.start_ids)].tolist()
     remedy = "Give the text itself, or prepare it again with the model's tokenizer."
     if ours.end_id is not None and corpus.end_id != ours.end_id:
@@ -121,10 +120,8 @@ def _nanogpt_tokens(path: Path) -> dict[int, str]:
     try:
         with path.open("rb") as file:
             tokens = _PlainData(file).load().get("itos", {})
-        return {
-            int(index): token
-            for index, token in (tokens if isinstance(tokens, dict) else dict(enumerate(tokens))).items()
-        }
+        pairs = tokens.items() if isinstance(tokens, dict) else enumerate(tokens)
+        return {int(index): token for index, token in pairs}
     except Exception as error:  # A damaged pickle can raise anything.
         raise UserError(
             f"{path} may list another vocabulary than the tokenizer's, and cannot be read ({first_line(error)}). "

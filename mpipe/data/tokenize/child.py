@@ -7,13 +7,14 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from mpipe.errors import UserError, describe_os_error
+from mpipe.data.store.text import Progress
+from mpipe.errors import UserError, as_user_error
 
 T = TypeVar("T")
-Progress = Callable[[float], None]
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 
@@ -43,6 +44,19 @@ def run_in_child(work: Callable[[Progress], T], progress: Progress) -> T:
     return value
 
 
+def throttled(progress: Progress, seconds: float) -> Progress:
+    """Returns a callback that passes on at most one report in so many seconds."""
+    last = time.monotonic()
+
+    def report(fraction: float) -> None:
+        nonlocal last
+        if time.monotonic() - last > seconds:
+            last = time.monotonic()
+            progress(fraction)
+
+    return report
+
+
 def _launchers_cores() -> set[int] | None:
     """A worker may be pinned to a few cores, while the other workers only wait for it."""
     with suppress(AttributeError, OSError):
@@ -54,29 +68,20 @@ def _launchers_cores() -> set[int] | None:
 def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # Whatever a library prints must stay out of the replies.
-    reported = 0.0
 
-    def reply(kind: str, value: Any) -> None:
+    def reply(kind: str, value: object) -> None:
         try:
             replies.write(pickle.dumps((kind, value)))
         except BrokenPipeError:  # The parent has been killed.
             os._exit(1)
 
-    def progress(fraction: float) -> None:
-        nonlocal reported
-        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-            reported = time.monotonic()
-            reply("progress", fraction)
-
     work, cores = pickle.load(sys.stdin.buffer)
     if cores:
         os.sched_setaffinity(0, cores)
     try:
-        reply("result", work(progress))
-    except UserError as error:
-        reply("error", str(error))
-    except OSError as error:
-        reply("error", describe_os_error(error))
+        reply("result", work(throttled(partial(reply, "progress"), _SECONDS_BETWEEN_REPORTS)))
+    except (UserError, OSError) as error:
+        reply("error", str(as_user_error(error)))
 
 
 if __name__ == "__main__":

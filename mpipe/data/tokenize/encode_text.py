@@ -1,6 +1,6 @@
 """Writes a text's token ids to a file, each document with the special tokens that its tokenizer gives it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from mpipe.data.store.arrays import FileArray
 from mpipe.data.store.item_ends import SourceFile, ends_path, write_item_ends
-from mpipe.data.store.text import Text
+from mpipe.data.store.text import Progress, Text
 from mpipe.data.tokenize.dictionary import EOS, UNK
 from mpipe.data.tokenize.encoders import Encoder
 from mpipe.data.tokenize.hold_out import hold_out
@@ -20,13 +20,7 @@ _TAIL_TOKENS = 8
 
 
 def encode_subset(
-    text: Text,
-    subset: str,
-    tokenizer: Tokenizer,
-    path: Path,
-    dtype: str,
-    progress: Callable[[float], None],
-    valid: Path | None = None,
+    text: Text, subset: str, tokenizer: Tokenizer, path: Path, dtype: str, progress: Progress, valid: Path | None
 ) -> bool:
     """Moves a part of the ids to `valid`, if that is given. Returns whether the two files, end to end, are the text."""
     encoder, sources = tokenizer.encoder(), list[SourceFile]()

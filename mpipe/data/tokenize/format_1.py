@@ -6,13 +6,13 @@ table as prose, and it holds out the last tokens of the last file.
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from mpipe.data.store.text import Kind, Text
+from mpipe.data.store.text import Kind, Progress, Text
 from mpipe.data.tokenize.dictionary import EOS
 from mpipe.data.tokenize.splicing import in_groups
 from mpipe.data.tokenize.tokenizer import Tokenizer
@@ -55,13 +55,7 @@ class Format1Text(Text):
 
 
 def encode_subset(
-    text: Text,
-    subset: str,
-    tokenizer: Tokenizer,
-    path: Path,
-    dtype: str,
-    progress: Callable[[float], None],
-    valid: Path | None = None,
+    text: Text, subset: str, tokenizer: Tokenizer, path: Path, dtype: str, progress: Progress, valid: Path | None
 ) -> bool:
     """The counterpart of today's function of this name."""
     encoder, last = tokenizer.encoder(), EOS

@@ -42,7 +42,7 @@ def hold_out(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encod
         _divide_item_ends(ids, spans, is_tail, encoder, valid)
     with valid.open("wb") as file:
         for start, stop, is_cut in spans:
-            file.write(np.array(encoder.start_ids * (is_cut and not is_tail), ids.dtype).data)
+            file.write(np.array(encoder.start_ids if is_cut and not is_tail else [], ids.dtype).data)
             file.write(ids.read(start, stop).data)
     with ids.path.open("r+b") as file:
         written = width * (spans[0].start if spans else len(ids))
@@ -102,13 +102,13 @@ def _break_near(ids: FileArray, target: int, earliest: int, latest: int, encoder
     tokens = ids.read(first - 2, last).tolist()
     texts = {token: encoder.decode([token]) for token in set(tokens)}
 
-    def merit(place: int) -> tuple[bool, bool, bool, int]:
+    def score(place: int) -> tuple[bool, bool, bool, int]:
         before, token = tokens[place - first : place - first + 2]
         text = texts[before] + texts[token]
         ends_document = token == encoder.end_id and not encoder.ends_every_line
         return ends_document, text.endswith("\n\n"), text.endswith("\n"), -abs(place - target)
 
-    return max(range(first, last + 1), key=merit)
+    return max(range(first, last + 1), key=score)
 
 
 def _shortest_document(ends: FileArray) -> list[_Span]:

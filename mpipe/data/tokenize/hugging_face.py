@@ -3,11 +3,10 @@
 import codecs
 import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from mpipe.errors import UserError, first_line
+from mpipe.errors import Say, UserError, first_line
 from mpipe.utils.hub import CONFIG_FILE, Repository
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ class Published(NamedTuple):
     """The other files that it saves, by name: the special tokens, the settings and the chat templates."""
 
 
-def read_repository(name: str, say: Callable[[str], None]) -> Published | None:
+def read_repository(name: str, say: Say) -> Published | None:
     """Returns the tokenizer of a folder or a Hugging Face model, if it has one."""
     strict, lenient = Repository(name), Repository(name, lenient=True)
     # The hub is asked only the first time, so that a machine without a network does not wait for it.

@@ -2,8 +2,7 @@
 
 import hashlib
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,17 +13,15 @@ import numpy as np
 from mpipe.data.store.cache import cache_entry, is_cached
 from mpipe.data.store.description import DESCRIPTION_FILE, FILES, FORMAT_VERSION, Description, read_description
 from mpipe.data.store.item_ends import ends_path
-from mpipe.data.store.text import Text
+from mpipe.data.store.text import Progress, Text
 from mpipe.data.store.tokens import TokenData
 from mpipe.data.tokenize import format_1
-from mpipe.data.tokenize.child import Progress, run_in_child
+from mpipe.data.tokenize.child import run_in_child, throttled
 from mpipe.data.tokenize.encode_text import encode_subset
 from mpipe.data.tokenize.tokenizer import SENTENCEPIECE_FILE, Tokenizer, find_tokenizer
 from mpipe.data.tokenize.train_tokenizer import sample_and_train
-from mpipe.errors import UserError
+from mpipe.errors import Say, UserError, first_few
 from mpipe.utils.files import building_folder
-
-Say = Callable[[str], None]
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -94,11 +91,10 @@ def _old_source(text: Text, tokenizer: Tokenizer | int, out: Path) -> str:
 
 def _mention_skipped(text: Text, say: Say) -> None:
     if len(text.files) > 1:
-        say(
-            f"Files of {text}, by their names: {', '.join(f'{len(each)} {name}' for name, each in text.files.items())}."
-        )
+        counts = ", ".join(f"{len(each)} {name}" for name, each in text.files.items())
+        say(f"Files of {text}, by their names: {counts}.")
     if skipped := text.skipped:
-        names = ", ".join(path.name for path in skipped[:5]) + " and more" * (len(skipped) > 5)
+        names = first_few([path.name for path in skipped], 5)
         say(f"Leaving out {len(skipped):,} of the files in {text}, which are not text data: {names}.")
 
 
@@ -155,13 +151,5 @@ def _progress_bar(label: str, say: Say) -> Iterator[Progress]:
         with progress.Progress(console=console.Console(stderr=True), transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(label, total=1)
             yield lambda fraction: bar.update(task, completed=fraction)
-        return
-    spoke = time.monotonic()
-
-    def report(fraction: float) -> None:
-        nonlocal spoke
-        if time.monotonic() - spoke > _SECONDS_BETWEEN_LINES:
-            spoke = time.monotonic()
-            say(f"  {label}: {fraction:.0%}")
-
-    yield report
+    else:
+        yield throttled(lambda fraction: say(f"  {label}: {fraction:.0%}"), _SECONDS_BETWEEN_LINES)

@@ -89,7 +89,8 @@ def _parts(passages: Iterable[str | None]) -> Iterator[_Part | None]:
     context = rest = ""
     for passage in passages:
         if passage is None:
-            yield from [_Part(context, rest)] * bool(rest)
+            if rest:
+                yield _Part(context, rest)
             yield None
             context = rest = ""
             continue
@@ -99,4 +100,5 @@ def _parts(passages: Iterable[str | None]) -> Iterator[_Part | None]:
             yield _Part(context, rest[:cut])
             context, rest = rest[cut - CONTEXT_CHARACTERS : cut], rest[cut:]
         rest += passage
-    yield from [_Part(context, rest)] * bool(rest)
+    if rest:
+        yield _Part(context, rest)

@@ -1,7 +1,6 @@
 """SentencePiece models, Hugging Face tokenizers and fairseq dictionaries as files, and where they are found."""
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +10,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from mpipe.data.tokenize import hugging_face
 from mpipe.data.tokenize.dictionary import read_symbols
 from mpipe.data.tokenize.encoders import Dictionary, Encoder, HuggingFace, SentencePiece
-from mpipe.errors import UserError, first_problem, warn
+from mpipe.errors import Say, UserError, first_problem, warn
 from mpipe.utils.hub import CONFIG_FILE
 
 SENTENCEPIECE_FILE = "sentencepiece.model"
@@ -57,7 +56,7 @@ class Tokenizer:
     @property
     def digest(self) -> str:
         """Of all that decides the ids of a text."""
-        rules = f"{self.end_id} {self.splits_special_tokens}".encode() * self.is_hugging_face
+        rules = f"{self.end_id} {self.splits_special_tokens}".encode() if self.is_hugging_face else b""
         return hashlib.sha256(self.content + rules + (self.bpe.content if self.bpe else b"")).hexdigest()
 
     @property
@@ -90,7 +89,7 @@ class Tokenizer:
         return replace(self, end_id=end_id, splits_special_tokens=False)
 
 
-def load_tokenizer(name: str, say: Callable[[str], None] = warn) -> Tokenizer:
+def load_tokenizer(name: str, say: Say = warn) -> Tokenizer:
     """The `tokenizer=` setting: a file, a folder or a Hugging Face name."""
     path = Path(name).expanduser()
     if path.is_file():
@@ -108,7 +107,7 @@ def load_tokenizer(name: str, say: Callable[[str], None] = warn) -> Tokenizer:
     return tokenizer
 
 
-def find_tokenizer(name: str, say: Callable[[str], None] = warn) -> Tokenizer | None:
+def find_tokenizer(name: str, say: Say = warn) -> Tokenizer | None:
     """The tokenizer in a folder or a Hugging Face repository, if it has one."""
     folder = Path(name).expanduser()
     # A dictionary comes first: beside it, any other tokenizer is only its BPE and has other ids.

@@ -4,10 +4,9 @@ import io
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
-from mpipe.data.store.text import Text
+from mpipe.data.store.text import Progress, Text
 from mpipe.data.tokenize.tokenizer import SENTENCEPIECE_FILE, Tokenizer
 from mpipe.errors import UserError
 
@@ -19,7 +18,7 @@ SPACE_MARK, MARK_STAND_IN = "\u2581", "\ufdd0"
 """SentencePiece writes a space as the first, so where a text has that, the model reads the second: a noncharacter."""
 
 
-def sample_and_train(text: Text, vocab_size: int, progress: Callable[[float], None]) -> Tokenizer:
+def sample_and_train(text: Text, vocab_size: int, progress: Progress) -> Tokenizer:
     """At most `vocab_size` pieces, learnt from an even sample of the text."""
     if vocab_size < SMALLEST_VOCABULARY:
         raise UserError(
@@ -68,7 +67,7 @@ def _train(lines: list[str], vocab_size: int) -> bytes:
     return bytes(proto.SerializeToString())
 
 
-def _even_sample(text: Text, progress: Callable[[float], None]) -> str:
+def _even_sample(text: Text, progress: Progress) -> str:
     """Every passage, or every second, fourth and so on, as soon as there are too many."""
     kept: list[str] = []
     stride, characters = 1, 0

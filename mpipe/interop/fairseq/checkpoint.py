@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 from torch import Tensor
 
 from mpipe.errors import UserError, first_problem
-from mpipe.interop.hf.family import Count, Layers, Rate, check_divides
+from mpipe.interop.fields import Count, Layers, Rate, check_divides
 from mpipe.interop.naming import ForeignWeights, Naming
 from mpipe.interop.pickles import load_mapped
 from mpipe.interop.stores import Store
@@ -68,9 +68,8 @@ class _Options(BaseModel):
 
     @model_validator(mode="after")
     def _check_heads(self) -> "_Options":
-        check_divides(
-            self.decoder_attention_heads, self.decoder_embed_dim, "decoder_embed_dim and decoder_attention_heads"
-        )
+        names = "decoder_embed_dim and decoder_attention_heads"
+        check_divides(self.decoder_attention_heads, self.decoder_embed_dim, names)
         return self
 
 

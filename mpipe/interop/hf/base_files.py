@@ -1,12 +1,11 @@
 """What a published model brings beside its weights and tokenizer. Every checkpoint of a fine-tune carries it on."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from mpipe.errors import UserError, first_line, first_problem
+from mpipe.errors import Say, UserError, first_line, first_problem
 from mpipe.interop.hf.configs import quietly, read_config
 from mpipe.utils.hub import CONFIG_FILE, Repository
 
@@ -58,7 +57,7 @@ def with_ids(value: int | list[int] | None, *ids: int | None) -> int | list[int]
     return value if joined == as_ids(value) else joined[0] if len(joined) == 1 else joined
 
 
-def read_base_files(name: str, say: Callable[[str], None]) -> BaseFiles:
+def read_base_files(name: str, say: Say) -> BaseFiles:
     from transformers import GenerationConfig
 
     repository = Repository(name)

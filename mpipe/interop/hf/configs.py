@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ValidationError
 
 from mpipe.errors import UserError, first_line, first_problem
-from mpipe.interop.hf.family import Config, Layers
+from mpipe.interop.fields import Layers
+from mpipe.interop.hf.family import Config
 from mpipe.interop.hf.gpt2 import Gpt2Config
 from mpipe.interop.hf.gpt_neo import GptNeoConfig
 from mpipe.interop.hf.llama import LlamaConfig, MistralConfig, Qwen2Config

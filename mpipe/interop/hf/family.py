@@ -4,13 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
+from mpipe.interop.fields import Count
 from mpipe.interop.naming import Naming
 from mpipe.model.decoder.architecture import Activation, Architecture
-
-Count = Annotated[int, Field(ge=1)]
-Layers = Annotated[int, Field(ge=1, le=512)]
-Positive = Annotated[float, Field(gt=0)]
-Rate = Annotated[float, Field(ge=0, lt=1)]
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_accurate",
@@ -83,8 +79,3 @@ class Config(BaseModel):
     def document(cls, architecture: Architecture) -> dict[str, Any]:
         """The nearest config of this type. Reading it back tells whether it is the same model."""
         raise NotImplementedError
-
-
-def check_divides(parts: int, whole: int, names: str) -> None:
-    if whole % parts:
-        raise ValueError(f"{names}: {whole} is not a multiple of {parts}")

@@ -3,17 +3,8 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from mpipe.interop.hf.family import (
-    ACTIVATIONS,
-    ActivationName,
-    Config,
-    Count,
-    Layers,
-    Positive,
-    Rate,
-    activation_name,
-    check_divides,
-)
+from mpipe.interop.fields import Count, Layers, Positive, Rate, check_divides
+from mpipe.interop.hf.family import ACTIVATIONS, ActivationName, Config, activation_name
 from mpipe.interop.naming import Naming
 from mpipe.model.decoder.architecture import Architecture, openai_gpt2
 

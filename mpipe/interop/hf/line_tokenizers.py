@@ -30,8 +30,10 @@ def from_sentencepiece(content: bytes) -> Tokenizer | None:
     prefix = "always" if rules.add_dummy_prefix else "never"
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, prefix, split=False)
     steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
-    steps += [decoders.Replace(Regex("^ "), "")] * rules.add_dummy_prefix
-    steps += [decoders.Replace(MARK_STAND_IN, SPACE_MARK)] * bool(proto.denormalizer_spec.precompiled_charsmap)
+    if rules.add_dummy_prefix:
+        steps.append(decoders.Replace(Regex("^ "), ""))
+    if proto.denormalizer_spec.precompiled_charsmap:
+        steps.append(decoders.Replace(MARK_STAND_IN, SPACE_MARK))
     tokenizer.decoder = decoders.Sequence(steps)
     # Text is split at these before anything else is done to it, so each line is encoded by itself.
     controls = [entry.piece for entry in proto.pieces if entry.type == entry.CONTROL]

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from mpipe.interop.hf.family import Config, Count, Layers, Positive, Rate, check_divides
+from mpipe.interop.fields import Count, Layers, Positive, Rate, check_divides
+from mpipe.interop.hf.family import Config
 from mpipe.interop.hf.rope import RopeParameters, rope_document
 from mpipe.interop.naming import Naming
 from mpipe.model.decoder.architecture import Architecture, llama

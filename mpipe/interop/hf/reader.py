@@ -1,12 +1,11 @@
 """Models in the folders of `transformers`: what one computes, and where its weights are."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mpipe.errors import UserError
+from mpipe.errors import Say, UserError, first_few
 from mpipe.interop.hf.configs import mathematics, options_of, read_config
 from mpipe.interop.hf.family import Config
 from mpipe.interop.naming import ForeignWeights
@@ -32,7 +31,7 @@ def read_architecture(repository: Repository) -> Architecture:
     return architecture
 
 
-def read_weights(repository: Repository, architecture: Architecture, say: Callable[[str], None]) -> ForeignWeights:
+def read_weights(repository: Repository, architecture: Architecture, say: Say) -> ForeignWeights:
     """Downloads them if need be, and checks that they have the shapes that the config gives."""
     _refuse_adapter(repository)
     name, options = repository.name, options_of(read_config(repository))
@@ -54,7 +53,7 @@ def read_weights(repository: Repository, architecture: Architecture, say: Callab
     weights = ForeignWeights(options.naming, [store])
     weights.check(architecture, name)
     if unused := [key for key in weights.unused_keys(architecture) if not _DERIVED.search(key)]:
-        listed = ", ".join(store.entries[key].key for key in unused[:4]) + " and more" * (len(unused) > 4)
+        listed = first_few([store.entries[key].key for key in unused], 4)
         say(f"Warning: the {CONFIG_FILE} of {name} has no place for {len(unused)} of its tensors: {listed}.")
     return weights
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from mpipe.interop.hf.family import Count, Positive
+from mpipe.interop.fields import Count, Positive
 from mpipe.model.decoder.architecture import Rotary
 
 Theta = Annotated[float, Field(gt=1)]

@@ -1,7 +1,6 @@
 """Writes a tokenizer as the files that `AutoTokenizer` loads, and checks that they give the ids of training."""
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +10,13 @@ import tokenizers
 from mpipe.data.tokenize import hugging_face
 from mpipe.data.tokenize.encoders import Encoder
 from mpipe.data.tokenize.tokenizer import HUGGING_FACE_FILE, RECORD_FILE, Tokenizer
+from mpipe.errors import Say
 from mpipe.interop.hf.configs import quietly
 from mpipe.interop.hf.line_tokenizers import from_dictionary, from_sentencepiece, with_line_break_piece
 
 _SAMPLE = "One line, and  another.\n\n  Indented: naïve café, 3.14 & 漢字!\t \nThe end"
 _SAMPLE_PIECES = 500
+_LOADING_OPTIONS = ("auto_map", "is_local", "local_files_only")
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
 """Every release takes this to mean `tokenizer.json` as it is."""
 
@@ -28,15 +29,14 @@ def convert(tokenizer: Tokenizer) -> Tokenizer | None:
     if tokenizer.is_hugging_face:
         backend = tokenizers.Tokenizer.from_str(tokenizer.content.decode("utf-8-sig"))
         return _wrapped(backend, bos=next(iter(encoder.start_ids), None), eos=encoder.end_id)
-    converted = (
-        from_dictionary(encoder.vocabulary) if tokenizer.is_dictionary else from_sentencepiece(tokenizer.content)
-    )
+    is_dictionary = tokenizer.is_dictionary
+    converted = from_dictionary(encoder.vocabulary) if is_dictionary else from_sentencepiece(tokenizer.content)
     if converted is None or not encoder.knows_words:
         return None
     if converted.encode(text := _sample(encoder)).ids != encoder.encode_each([text])[0]:
         return None
     wrapped = _wrapped(converted, **encoder.named_ids)
-    if tokenizer.is_dictionary:
+    if is_dictionary:
         return wrapped
     # llama.cpp reads the model's pieces and these two settings, and nothing of how tokenizer.json splits text.
     model, adds_space = with_line_break_piece(tokenizer.content)
@@ -46,20 +46,18 @@ def convert(tokenizer: Tokenizer) -> Tokenizer | None:
     return replace(wrapped, companions=tuple(files.items()))
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer, say: Callable[[str], None]) -> dict[str, int]:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, say: Say) -> dict[str, int]:
     """Returns the ids of its special tokens, by their keys in `config.json`.
 
     That file must be there already, since the model's type can decide which class `AutoTokenizer` loads.
     """
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     tokenizer.save(folder)
     (folder / RECORD_FILE).unlink()
     path, encoder = folder / hugging_face.SETTINGS_FILE, tokenizer.encoder()
     settings, text = json.loads(path.read_bytes()), _sample(encoder)
-    settings = {
-        key: value for key, value in settings.items() if key not in ("auto_map", "is_local", "local_files_only")
-    }
+    settings = {key: value for key, value in settings.items() if key not in _LOADING_OPTIONS}
     own = str(settings.get("tokenizer_class")).replace("TokenizersBackend", _PLAIN_CLASS)
     for name in dict.fromkeys((own, _PLAIN_CLASS)):
         path.write_text(json.dumps(settings | {"tokenizer_class": name}, indent=2), encoding="utf-8")
@@ -68,8 +66,6 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, say: Callable[[str], Non
             if loaded(text).input_ids == [*encoder.start_ids, *encoder.encode_each([text])[0], *encoder.closing_ids]:
                 break
     else:
-        from transformers import PreTrainedTokenizerFast
-
         loaded = PreTrainedTokenizerFast.from_pretrained(folder)
         say(
             "Warning: for this type of model AutoTokenizer rebuilds the tokenizer, and gives other ids than training "

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mpipe.ops.fused.tiles import load, place, store, store_column_sums, tile, tiles_left
+from mpipe.ops.fused.tiles import load, program_tile, store, store_column_sums, tile, tiles_left
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    down, first = place(width, COLUMNS)
+    down, first = program_tile(width, COLUMNS)
     offsets, inside = tile(down, first, rows, width, ROWS, COLUMNS)
     if NAME == "swiglu":  # Pairs are loaded whole and then split, since a strided load is not vectorised.
         pairs, within = tile(down, 2 * first, rows, 2 * width, ROWS, 2 * COLUMNS)
@@ -56,7 +56,7 @@ def backward(
 ) -> None:
     """Overwrites `x` with its gradient."""
     INPUTS: tl.constexpr = 2 if NAME == "swiglu" else 1
-    down, first = place(width, COLUMNS)
+    down, first = program_tile(width, COLUMNS)
     total = tl.zeros((ROWS, INPUTS * COLUMNS), tl.float32)
     for step in range(tiles_left(down, rows, ROWS, STEPS)):
         offsets, inside = tile(down * STEPS + step, first, rows, width, ROWS, COLUMNS)

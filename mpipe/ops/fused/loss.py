@@ -6,7 +6,7 @@ Loads are masked by `stride`, which is a round number, so that they are vectoris
 import triton
 import triton.language as tl
 
-from mpipe.ops.fused.tiles import load, place, store
+from mpipe.ops.fused.tiles import load, program_tile, store
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -40,7 +40,7 @@ def gradient(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Overwrites the logits with their gradient, and the padding with zeros."""
-    row, first = place(stride, COLUMNS)
+    row, first = program_tile(stride, COLUMNS)
     column = first + tl.arange(0, COLUMNS)
     own = logits + row * stride + column
     values = tl.exp(load(own, column < stride) - tl.load(largest + row)) * tl.load(factors + row)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mpipe.ops.fused.tiles import load, place, store, store_column_sums, tile
+from mpipe.ops.fused.tiles import load, program_tile, store, store_column_sums, tile
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def backward(
     WHOLE: tl.constexpr,
 ) -> None:
     """Each program takes every so many tiles of its columns, and keeps their part of the weight's gradient."""
-    start, first = place(width, COLUMNS)
+    start, first = program_tile(width, COLUMNS)
     gain = _vector(weight, first, width, COLUMNS)
     weight_sum, bias_sum = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(start, tl.cdiv(rows, ROWS), tl.num_programs(0) // ((width + COLUMNS - 1) // COLUMNS)):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mpipe.ops.fused.tiles import load, narrow, place, store, store_column_sums, tile, tiles_left
+from mpipe.ops.fused.tiles import load, narrow, program_tile, store, store_column_sums, tile, tiles_left
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    down, first = place(width, COLUMNS)
+    down, first = program_tile(width, COLUMNS)
     offsets, inside = tile(down, first, rows, width, ROWS, COLUMNS)
     values = load(x + offsets, inside)
     if bias is not None:
@@ -47,7 +47,7 @@ def backward(
     COLUMNS: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    down, first = place(width, COLUMNS)
+    down, first = program_tile(width, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(tiles_left(down, rows, ROWS, STEPS)):
         offsets, inside = tile(down * STEPS + step, first, rows, width, ROWS, COLUMNS)

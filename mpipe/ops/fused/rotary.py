@@ -1,4 +1,4 @@
-"""Moves heads between a packed projection and separate queries, keys and values, turning the first two."""
+"""Moves heads between a packed projection and separate queries, keys and values, rotating the first two."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from mpipe.ops.fused.tiles import load, store, tiles_left
 
 
 @triton.jit(do_not_specialize=["rows", "length", "kv_heads"], do_not_specialize_on_alignment=["table"])
-def turn(
+def rotate(
     packed: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,

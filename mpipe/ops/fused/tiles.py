@@ -7,7 +7,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def place(width: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def program_tile(width: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns how many programs lie above this one, and its first column. The grid is flat, having no other limit."""
     across = (width + COLUMNS - 1) // COLUMNS
     return (tl.program_id(0) // across).to(tl.int64), (tl.program_id(0) % across) * COLUMNS
