@@ -1,4 +1,4 @@
-"""One process and no NCCL, as in a notebook: mpipe chooses the balance, and fairscale's Pipe runs it.
+"""Trains in one process without NCCL, as in a notebook: mpipe chooses the balance, and fairscale's Pipe runs it.
 
 python launch/fairscale_pipe.py [DEVICES]
 """

@@ -16,11 +16,11 @@ import mpipe
 
 BANDS, WIDTH, CLASSES, BLOCKS = 24, 48, 6, 4
 Frames = tuple[Tensor, Tensor]
-"""Features [clips, frames, width], and which frames are not padding."""
+"""Frames are the features [clips, frames, width], and which frames are not padding."""
 
 
 class Chirps(torch.utils.data.Dataset[tuple[Tensor, int]]):
-    """Noisy spectrograms of different lengths. The class is how fast the pitch rises."""
+    """Makes noisy spectrograms of different lengths. The class is how fast the pitch rises."""
 
     def __init__(self, first: int, count: int) -> None:
         self._first, self._count = first, count
@@ -54,7 +54,7 @@ class Frontend(nn.Module):
 
 
 class Block(nn.Module):
-    """In training it runs one of its two branches, so the other's weights get no gradient."""
+    """Runs one of its two branches in training, so the other's weights get no gradient."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""torchrun, but after a signal its workers get TORCH_ELASTIC_SHUTDOWN_TIMEOUT seconds to save, 1,800 if unset.
+"""Runs torchrun, but after a signal its workers get TORCH_ELASTIC_SHUTDOWN_TIMEOUT seconds to save, 1,800 if unset.
 
 torch 2.11 does not read that variable, and kills them after 30.
 """

@@ -1,4 +1,4 @@
-"""`torchrun launch/train.py recipe=gpt2_big [key=value ...]`, which is `mpipe train` under torchrun."""
+"""Runs `mpipe train` under torchrun: `torchrun launch/train.py recipe=gpt2_big [key=value ...]`."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The `mpipe` command. Help and mistakes in the settings are answered before torch is imported."""
+"""Runs the `mpipe` command. Help and mistakes in the settings are answered before torch is imported."""
 
 import io
 import json

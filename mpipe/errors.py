@@ -1,4 +1,4 @@
-"""Failures that are reported as one message rather than a traceback."""
+"""Defines the failures that are reported as one message rather than a traceback."""
 
 import difflib
 import re
@@ -16,17 +16,17 @@ Say = Callable[[str], None]
 
 
 class UserError(Exception):
-    """Something the user can put right. The message names the cause and the fix."""
+    """This is a failure that the user can put right. The message names the cause and the fix."""
 
     details: Mapping[str, object] = MappingProxyType({})
-    """What `--json` prints beside the message."""
+    """`--json` prints these beside the message."""
 
     def __str__(self) -> str:
         return escaped(super().__str__())
 
 
 class SharedError(UserError):
-    """Every rank raises this together, so one of them reports it."""
+    """This is a user's error that every rank raises together, so one of them reports it."""
 
 
 class PeerLostError(Exception):
@@ -59,7 +59,7 @@ def first_few(names: Sequence[str], most: int) -> str:
 
 
 def first_problem(error: "ValidationError") -> str:
-    """The first thing that is wrong with a file, as `where: what`."""
+    """Returns the first thing that is wrong with a file, as `where: what`."""
     problem = error.errors()[0]
     where = ".".join(str(part) for part in problem["loc"])
     what = problem["msg"].removeprefix("Value error, ")

@@ -1,4 +1,4 @@
-"""`mpipe doctor` reports on the devices, their kernels and their links. The links were tried when the workers met."""
+"""`mpipe doctor` reports on the devices, their kernels and their links. The links were tried at start-up."""
 
 from mpipe.commands.invocation import Invocation
 from mpipe.config.recipe import Recipe

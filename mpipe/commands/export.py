@@ -54,7 +54,7 @@ def run(call: Invocation) -> int:
 def export(
     checkpoint: str, out: Path, say: Say, other_tokenizer: str | None = None, dtype: torch.dtype | None = None
 ) -> None:
-    """`out` appears only once it is whole. Without a `dtype`, no weight is rounded on the way."""
+    """Writes a model to `out`, which appears only once it is whole. Without a `dtype`, no weight is rounded."""
     out = out.expanduser()
     _check_free(out)
     original, base = pretrained_architecture(checkpoint), pretrained_files(checkpoint, say)
@@ -107,7 +107,7 @@ def _check_free(out: Path) -> None:
 
 
 def _as_exported(original: Architecture, length: int) -> Architecture:
-    """Programs that serve a model cut its input at the length in its config, so that must cover training's."""
+    """Returns the architecture to export. Servers cut input at its length, so that must cover training's."""
     architecture = folded_architecture(original, max(length, _FEWEST_POSITIONS))
     if architecture.rotary and length > architecture.rotary.longest:
         return replace(architecture, rotary=replace(architecture.rotary, context=length))

@@ -1,1 +1,1 @@
-"""Recipes: typed settings, YAML files and command-line overrides."""
+"""Builds recipes from typed settings, YAML files and command-line overrides."""

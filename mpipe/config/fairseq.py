@@ -12,7 +12,7 @@ _MAX_LR, _BPE = find_key("max_lr"), find_key("bpe")
 
 
 def translate(layer: Mapping[Key, Any]) -> dict[Key, Any]:
-    """One file or command line. Its flags are read by each other, so a later layer cannot change their sense."""
+    """Translates one file or command line. Its flags are read together, so a later layer cannot change their sense."""
     values, flags = dict(layer), {name: value for (group, name), value in layer.items() if group == FAIRSEQ}
     for name, value in flags.items():
         if name in LIMITS and not any(_same(value, allowed) for allowed in LIMITS[name].allowed):
@@ -44,7 +44,7 @@ def translate(layer: Mapping[Key, Any]) -> dict[Key, Any]:
 
 
 def settle(merged: Mapping[Key, Any], typed: Mapping[Key, Any]) -> tuple[dict[Key, Any], list[str]]:
-    """The settings alone, and what the user should know about the rest, once every layer is in."""
+    """Returns the settings alone, and what the user should know about the other flags, once every layer is in."""
     values, notes = {key: value for key, value in merged.items() if key[0] != FAIRSEQ}, []
     schedule = values.get(find_key("lr_scheduler"), "fixed")
     if _MAX_LR in merged:

@@ -1,4 +1,4 @@
-"""fairseq's flags that are not settings here, by what becomes of them."""
+"""Lists fairseq's flags that are not settings here, by what becomes of them."""
 
 from typing import NamedTuple
 
@@ -35,11 +35,11 @@ SHORTHANDS: dict[str, dict[str, object]] = {
 MINUS_ONE_MEANS: dict[str, object] = {"warmup_init_lr": None, "lr_period_updates": None, "top_k": 0, "top_p": 1.0}
 
 DEPENDENT = ("max_lr", "relu_dropout", "decoder_input_dim", "decoder_output_dim", "sentencepiece_model")
-"""Their meaning depends on the flags beside them."""
+"""The meaning of these flags depends on those beside them."""
 
 
 class Unneeded(NamedTuple):
-    """Flags that cannot change the weights or a score."""
+    """Lists flags that cannot change the weights or a score."""
 
     reason: str
     switches: str = ""
@@ -89,7 +89,7 @@ UNNEEDED = (
 
 
 class Limited(NamedTuple):
-    """Flags that would change the result, unless they have one of the `allowed` values."""
+    """Lists flags that would change the result, unless they have one of the `allowed` values."""
 
     names: str
     allowed: tuple[object, ...]
@@ -166,9 +166,9 @@ SWITCHES = frozenset(
     }
 )
 GROUPS = ("distributed_training", "criterion", "common_eval", "bmuf", "ema")
-"""Those of fairseq's groups that hold no setting."""
+"""These groups of fairseq's hold no setting."""
 
 
 def as_flag(name: str) -> str:
-    """As it is typed. Two of the names exist only in Hydra's configs."""
+    """Returns the name as it is typed. Two of the names exist only in Hydra's configs."""
     return name if name in ("model", "hydra") else ("--" if len(name) > 1 else "-") + name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""The ways a setting can be spelled: `update_freq=4`, `optimization.update_freq=4`, `--update-freq 4`."""
+"""Reads each spelling of a setting: `update_freq=4`, `optimization.update_freq=4`, `--update-freq 4`."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from mpipe.config.settings import Settings
 from mpipe.errors import UserError, did_you_mean
 
 Key = tuple[str, str]
-"""A group and a name in it."""
+"""A key is a group and a name in it."""
 
 FIELDS: dict[Key, FieldInfo] = {
     (group, field.alias or name): field
@@ -22,7 +22,7 @@ FIELDS: dict[Key, FieldInfo] = {
 }
 GROUPS = tuple(Settings.model_fields)
 FAIRSEQ = "fairseq"
-"""The group of fairseq's flags that are not settings. Loading a recipe translates, notes or refuses them."""
+"""This group holds fairseq's flags that are not settings. A recipe translates, reports or refuses them."""
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _HYDRA_ARGUMENTS = ("config_dir", "config_name")
@@ -38,7 +38,7 @@ _BY_SPELLING = _BY_SHORT_NAME | {".".join(key): key for key in FIELDS}
 
 
 def find_key(spelling: str, also: Sequence[str] = ()) -> Key:
-    """`also` holds further names that are worth suggesting."""
+    """Returns the key that a spelling means. `also` holds further names that are worth suggesting."""
     group, _, name = spelling.rpartition(".")
     for known in (spelling, fairseq_flags.RENAMED.get(spelling)):
         if known in _BY_SPELLING:
@@ -54,12 +54,12 @@ def find_key(spelling: str, also: Sequence[str] = ()) -> Key:
 
 
 def is_on(value: Any) -> bool | None:
-    """None if it is not a truth value."""
+    """Returns the truth value that `value` spells, or None if it spells none."""
     return _TRUTH.get(str(value).lower())
 
 
 def assign(key: Key, value: Any) -> dict[Key, Any]:
-    """What giving `key` this value sets, which for fairseq's shorthands is other keys."""
+    """Returns what giving `key` this value sets, which for fairseq's shorthands is other keys."""
     group, name = key
     if group == FAIRSEQ and name in fairseq_flags.SWITCHES:
         value = value if is_on(value) is None else is_on(value)
@@ -75,7 +75,7 @@ def assign(key: Key, value: Any) -> dict[Key, Any]:
 
 
 def split_words(words: Sequence[str], arguments: Sequence[str]) -> tuple[dict[str, str], dict[Key, Any]]:
-    """Sort a command line into the command's own `arguments` and settings. Later words win."""
+    """Splits a command line into the command's own `arguments` and settings. Later words win."""
     found: dict[str, str] = {}
     overrides: dict[Key, Any] = {}
     own = {name: name for name in (*arguments, *(_HYDRA_ARGUMENTS if "recipe" in arguments else ()))}
@@ -116,7 +116,7 @@ def _could_be_data(word: str) -> bool:
 
 
 def _switched_off(key: Key, value: str) -> dict[Key, Any]:
-    """A config lists the types it does not use as false. Typed, `fp16=false` has to undo the config."""
+    """Returns what a typed `fp16=false` sets to undo a config. In a config, false only marks an unused type."""
     if key[0] != FAIRSEQ or is_on(value) is not False:
         return {}
     if key[1] in ("fp16", "bf16"):

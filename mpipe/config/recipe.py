@@ -28,14 +28,14 @@ class Recipe:
     name: str
     settings: Settings
     typed: frozenset[str]
-    """Short names of the settings that were given on the command line."""
+    """These are the short names of the settings that were given on the command line."""
     remarks: tuple[str, ...] = ()
     lacks_world_size: bool = False
     stated: frozenset[str] = frozenset()
-    """Short names of the settings that the command line or a recipe file gave, as against the defaults."""
+    """These are the short names of the settings that the command line or a recipe file gave."""
 
     def notes(self, devices: int) -> list[str]:
-        """What became of fairseq's flags, for a run on so many devices."""
+        """Returns what became of fairseq's flags, for a run on so many devices."""
         return [*self.remarks, fairseq.world_size_note(devices)] if self.lacks_world_size else list(self.remarks)
 
     @property
@@ -116,7 +116,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[Key, Any]:
 
 
 def _hydra_choices(defaults: Any) -> dict[Any, Any]:
-    """A list such as `- optimizer: adam`, which chooses by name."""
+    """Returns the choices in a list such as `- optimizer: adam`."""
     if not isinstance(defaults, list) or not all(entry == "_self_" or isinstance(entry, dict) for entry in defaults):
         raise UserError("defaults takes lines such as `- optimizer: adam`. To build on another file, use extends.")
     pairs = (pair for entry in defaults if entry != "_self_" for pair in entry.items())
@@ -142,7 +142,7 @@ def _flatten(document: Mapping[Any, Any]) -> dict[Key, Any]:
 
 
 def _only_repeats(spelling: str, referred: str) -> bool:
-    """fairseq's configs repeat one setting in several groups by references. Here it exists once."""
+    """Returns whether a reference only repeats a setting in another of fairseq's groups. Here it exists once."""
     name, other = (each.rpartition(".")[2] for each in (spelling, referred))
     return name == other or name in fairseq_flags.REASONS or (name, other) == ("total_num_update", "max_update")
 

@@ -1,4 +1,4 @@
-"""Every setting with its default and meaning, for `--help` and the manual.
+"""Lists every setting with its default and meaning, for `--help` and the manual.
 
 `python -m mpipe.config.reference PAGE...` brings the generated tables of the manual's pages up to date.
 """
@@ -33,7 +33,7 @@ def settings_help() -> str:
 
 
 def manual(page: str) -> str:
-    """`page` with whatever stands between `<!-- NAME -->` and `<!-- end -->` written afresh."""
+    """Returns `page` with whatever stands between `<!-- NAME -->` and `<!-- end -->` written afresh."""
     tables = {"settings": _settings_tables, "renamed": _renamed, "unneeded": _unneeded, "refused": _refused}
     marked = re.compile(rf"<!-- ({'|'.join(tables)}) -->.*?<!-- end -->", re.DOTALL)
     return marked.sub(lambda match: f"<!-- {match[1]} -->\n{tables[match[1]]()}\n<!-- end -->", page)

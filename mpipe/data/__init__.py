@@ -1,1 +1,1 @@
-"""Tokenising, token files, samples and their order."""
+"""Turns text into token files, and token files into ordered samples."""

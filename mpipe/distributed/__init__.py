@@ -1,1 +1,1 @@
-"""All communication between ranks."""
+"""Carries all communication between ranks."""

@@ -1,4 +1,4 @@
-"""What a worker is doing, kept up by its main thread for the watchdog's thread to read."""
+"""Records what a worker's main thread is doing, for the watchdog's thread to read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ class Heartbeat:
     def __init__(self) -> None:
         self.beats = 0
         self.may_wait = False
-        """Then standing still may be another rank's fault, and spinning is no sign of progress."""
+        """If true, standing still may be another rank's fault, and spinning is no sign of progress."""
         self._phase, self._action = "start-up", ""
 
     def __str__(self) -> str:

@@ -34,7 +34,7 @@ class CorruptedError(Exception):
 
 
 class LinkError(SharedError):
-    """A thread may still be stuck on the link, so this process can only be ended or replaced."""
+    """A link has failed. A thread may still be stuck on it, so this process can only be ended or replaced."""
 
     def __init__(self, ranks: Ranks, fault: str, over_nccl: bool) -> None:
         self.finding = f"The link between ranks {' and '.join(map(str, ranks))} {fault}."
@@ -47,7 +47,7 @@ def nccl_is_allowed() -> bool:
 
 
 def fallback(world: World) -> tuple[dict[str, str], str]:
-    """The environment in which to start again, and what that does. NCCL reads its settings once a process."""
+    """Returns the environment to restart in, and a line about it. NCCL reads its settings once per process."""
     for name, (variable, value, without) in _FALLBACKS.items():
         if not all(world.gather(os.environ.get(variable) == value)):
             return {LINKS_VARIABLE: name, variable: value}, f"Going on without {without} ({variable}={value})."
@@ -61,7 +61,7 @@ def try_links(
     attempt: Callable[[Ranks], T],
     is_nccl: Callable[[Ranks], bool],
 ) -> dict[Ranks, T]:
-    """Every rank calls this alike, and gets the results of the links that it is on."""
+    """Tries each link, and returns the results of those that this rank is on. Every rank must call it."""
     results = {}
     for together in _rounds(links):
         fault = None
@@ -91,14 +91,14 @@ def try_links(
 
 
 def _wait_while_starting(future: Future[T], seconds: float, heartbeat: Heartbeat) -> None:
-    """This wait has a deadline of its own, so the watchdog is told that it is no stall."""
+    """Waits for NCCL to start. The wait has a deadline of its own, so the watchdog is told that it is no stall."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and wait([future], 0.2).not_done:
         heartbeat.beat("waiting for NCCL to start")
 
 
 def _reason(error: Exception) -> str:
-    """NCCL ends its message with the cause, and CUDA begins with it."""
+    """Returns the line of an error that names its cause: NCCL's last, or CUDA's first."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[0 if isinstance(error, torch.AcceleratorError) else -1][:200]
 
@@ -123,7 +123,7 @@ def _in_background(device: Device, attempt: Callable[[Ranks], T], ranks: Ranks) 
 
 
 def _rounds(links: Iterable[Ranks]) -> Iterator[list[Ranks]]:
-    """The links of a round have no rank in common, so none waits for another."""
+    """Yields the links in rounds, whose links have no rank in common, so none waits for another."""
     left = sorted(set(links), key=lambda ranks: (ranks[0] ^ ranks[1], ranks))
     while left:
         busy, now = set[int](), []

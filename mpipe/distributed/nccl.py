@@ -1,4 +1,4 @@
-"""The calls in which NCCL needs more care than gloo."""
+"""Makes the calls in which NCCL needs more care than gloo."""
 
 import os
 
@@ -15,7 +15,7 @@ has_been_used = False
 
 
 def identify_card(card: str | None, rank: int) -> str | None:
-    """NCCL refuses two ranks on one card of one host. For tests, each can pass for a host, and talk over loopback."""
+    """Returns the card's identity. NCCL refuses two ranks on one card, so in tests each can pass for a host."""
     if card is None or os.environ.get(ONE_CARD_VARIABLE) != "1":
         return card
     os.environ.update(NCCL_HOSTID=f"mpipe-rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -23,9 +23,9 @@ def identify_card(card: str | None, rank: int) -> str | None:
 
 
 def new_group(ranks: Ranks) -> dist.ProcessGroup:
-    """Left to itself, torch aborts the process on NCCL's errors, before it can fall back, save or name the cause.
+    """Returns an NCCL group whose errors do not abort the process, so that it can fall back, save or name the cause.
 
-    torchrun sets the variable too, so it is overridden rather than given a default. The watchdog ends what hangs.
+    torchrun sets torch's variable for that, so a default would not do. The watchdog ends what hangs.
     """
     global has_been_used
     has_been_used = True

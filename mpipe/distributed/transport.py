@@ -23,7 +23,7 @@ _FIRST_USE_ELEMENTS = 2**20
 
 
 class Transfer:
-    """A send or receive in progress. It keeps its tensor alive."""
+    """Tracks a send or receive in progress, and keeps its tensor alive."""
 
     def __init__(
         self, work: dist.Work | None, tensor: Tensor, heartbeat: Heartbeat, action: str, arriving: Tensor | None = None
@@ -32,7 +32,7 @@ class Transfer:
         self._heartbeat, self._action = heartbeat, action
 
     def wait(self) -> Tensor:
-        """Under NCCL this orders the streams, and the CPU runs on."""
+        """Returns the tensor once it has been transferred. Under NCCL this orders the streams, and the CPU runs on."""
         with self._heartbeat.waiting(self._action):
             if self._work is not None:
                 self._work.wait()
@@ -50,7 +50,7 @@ class Transport:
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """Nothing is sent, zeros are received, and collectives leave their tensors as they are."""
+        """Opens a scope in which nothing is sent, zeros are received, and collectives change nothing."""
         self._is_muted = True
         try:
             yield
@@ -61,7 +61,7 @@ class Transport:
         return len({self._cards[rank] for rank in ranks} - {None}) == len(ranks)
 
     def open(self, pairs: Iterable[Ranks], groups: Iterable[Ranks] = ()) -> bool:
-        """Prepare for transfers within `pairs` and collectives within `groups`. Every rank calls this alike.
+        """Prepares for transfers within `pairs` and collectives within `groups`. Every rank must call it.
 
         NCCL connects, and takes memory outside torch's allocator, on first use. So each of its links is used
         here, and the result says whether there was a new one.
@@ -81,7 +81,7 @@ class Transport:
         return bool(by_nccl)
 
     def close(self) -> None:
-        """Links can be opened again afterwards. Every rank calls this alike."""
+        """Closes all links, which can be opened again afterwards. Every rank must call it."""
         with self.heartbeat.waiting("closing links"):
             for group in (*self._groups.values(), *self._host_groups.values()):
                 dist.destroy_process_group(group)
@@ -131,7 +131,7 @@ class Transport:
         return Transfer(None, tensor, self.heartbeat, "")
 
     def collect(self, tensor: Tensor, root: int, ranks: Ranks) -> Transfer:
-        """Leave in the root's tensor the sum of the other ranks' tensors, which may be overwritten."""
+        """Leaves in the root's tensor the sum of the other ranks' tensors, which may be overwritten."""
         if len(ranks) == 2:
             return (self.receive if self.rank == root else self.send)(tensor, self._other(ranks))
         if self.rank == root:
@@ -140,11 +140,11 @@ class Transport:
         return Transfer(None, tensor, self.heartbeat, "")
 
     def all_reduce(self, tensor: Tensor, ranks: Ranks, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> None:
-        """Every rank ends with the same bits."""
+        """Reduces in place. Every rank ends with the same bits."""
         self._collective(tensor, ranks, lambda staged, group: dist.all_reduce(staged, op, group))
 
     def any(self, flag: bool, ranks: Ranks) -> bool:
-        """Decided on the hosts, so no device waits for it."""
+        """Returns whether any rank's flag is set. The hosts decide it, so no device waits for it."""
         if self._is_muted:
             return flag
         with on_host(), self.heartbeat.waiting(f"a collective of ranks {ranks}"):

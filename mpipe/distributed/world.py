@@ -1,4 +1,4 @@
-"""The workers of a run, and the small messages by which they agree. These go over gloo, from the host."""
+"""Carries the small messages by which a run's workers agree. These go over gloo, from the host."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ TIMEOUT = timedelta(days=7)
 
 @dataclass(frozen=True)
 class RankInfo:
-    """A worker's place in the run."""
+    """Identifies a worker among those of the run and of its machine."""
 
     rank: int = 0
     size: int = 1
@@ -40,7 +40,7 @@ class World:
         dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values = [value] * self.size
@@ -49,7 +49,7 @@ class World:
         return values
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        """The same in one round, as a list by rank for each number."""
+        """Gathers numbers in one round, as a list by rank for each number."""
         if self.size == 1:
             return [[number] for number in numbers]
         with on_host(), self.heartbeat.waiting("waiting for the other ranks"):
@@ -59,7 +59,7 @@ class World:
             return torch.stack(gathered, dim=1).tolist()
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank and gather the results. A user's error on any rank is raised on all."""
+        """Runs `work` on every rank and gathers the results. A user's error on any rank is raised on all."""
         result, message = None, None
         try:
             result = work()
@@ -73,13 +73,13 @@ class World:
         return [result for result, _, _ in outcomes]  # type: ignore[misc]
 
     def on_every_rank(self, work: Callable[[], T]) -> T:
-        """The same, but each rank keeps its own result."""
+        """Runs `work` on every rank as `each` does, but returns only this rank's result."""
         results: list[T] = []
         self.each(lambda: results.append(work()))
         return results[0]
 
     def once(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, for everyone."""
+        """Runs `work` on rank 0, and returns its result on every rank."""
         return self.each(lambda: work() if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def once_per_machine(self, work: Callable[[], T]) -> T:

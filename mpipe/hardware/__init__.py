@@ -1,1 +1,1 @@
-"""Devices and the host. Every call that differs between CPU and CUDA lives here."""
+"""Manages devices and the host. Every call that differs between CPU and CUDA lives here."""

@@ -1,4 +1,4 @@
-"""Which cards a build of torch has kernels for."""
+"""Tells which cards a build of torch has kernels for."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Capability = tuple[int, int]
 
 
 def supports(targets: Sequence[str], capability: Capability) -> bool:
-    """Machine code serves later minor versions, and PTX (`compute_`) every later card."""
+    """Returns whether a target suits the card. Machine code serves later minor versions, and PTX all later cards."""
     for target in targets:
         if match := re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", target):
             built = (int(match[2]), int(match[3]))
@@ -25,7 +25,7 @@ def supports(targets: Sequence[str], capability: Capability) -> bool:
 
 
 def advice(capabilities: Sequence[Capability]) -> str:
-    """For a machine with these cards, the first of which is not supported."""
+    """Returns which build to install for these cards, the first of which is not supported."""
     for needed, scope in ((capabilities, "all of this machine's cards"), (capabilities[:1], "it, but not the others")):
         for wheel, targets in _WHEELS.items():
             if all(supports(targets, capability) for capability in needed):

@@ -1,4 +1,4 @@
-"""The catalogue of cards. `docs/planning.md` says where the figures come from."""
+"""Holds the catalogue of cards. `docs/planning.md` says where the figures come from."""
 
 from typing import NamedTuple
 
@@ -7,16 +7,16 @@ class Card(NamedTuple):
     name: str
     capability: tuple[int, int]
     mebibytes: int
-    """What the driver offers, a little under the nominal size."""
+    """This is what the driver offers, a little under the nominal size."""
     bandwidth: float
-    """Of its memory, in GB/s."""
+    """This is the bandwidth of its memory, in GB/s."""
     fp32: float
-    """The best matrix product in PyTorch, in TFLOP/s."""
+    """This is the best matrix product in PyTorch, in TFLOP/s."""
     fp16: float
-    """The same, and for bf16 where that is native."""
+    """This is the same in fp16, and in bf16 where that is native."""
     pcie: int
     nvlink: float = 0
-    """GB/s one way between two such cards, for those that usually come linked."""
+    """This is the GB/s one way between two such cards, for those that usually come linked."""
 
 
 CARDS = {

@@ -1,4 +1,4 @@
-"""A CPU worker, which with a cap behaves like a card of that size."""
+"""Implements the device of a CPU worker, which with a cap behaves like a card of that size."""
 
 import os
 import time
@@ -19,7 +19,7 @@ _USABLE_SHARE_OF_RAM = 0.9
 
 class CpuDevice(Device):
     def __init__(self, spec: DeviceSpec, host_room: int | None = None) -> None:
-        """`host_room` is what the `host_memory` setting leaves for tensors."""
+        """Takes as `host_room` what the `host_memory` setting leaves for tensors."""
         self.spec, self._host_room = spec, host_room
         threads = torch.get_num_threads()
         self.name = f"CPU, {threads} thread{'s' if threads > 1 else ''}"

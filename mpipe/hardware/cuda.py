@@ -1,4 +1,4 @@
-"""A CUDA card."""
+"""Implements the device for a CUDA card."""
 
 import mmap
 import weakref
@@ -33,7 +33,7 @@ class CudaDevice(Device):
         self.traits = card_traits(capability, capability >= (8, 0) or self._has_fast_fp16())
 
     def _check_build(self, capability: Capability) -> None:
-        """torch itself only warns, and then fails in the first kernel."""
+        """Refuses a card that this build has no kernels for. torch only warns, and then fails in the first kernel."""
         targets = torch.cuda.get_arch_list()
         if torch.version.cuda and targets and not supports(targets, capability):
             others = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))  # These open no context.
@@ -46,7 +46,7 @@ class CudaDevice(Device):
         torch.cuda.set_device(self.torch_device)
 
     def _has_fast_fp16(self) -> bool:
-        """Measured, since the capability does not tell: a GTX 1660 is a Turing card without tensor cores."""
+        """Measures whether fp16 is faster. The capability does not tell: a GTX 1660 is Turing without tensor cores."""
         return 1.5 * self._matmul_seconds(torch.float16) < self._matmul_seconds(torch.float32)
 
     def _matmul_seconds(self, dtype: torch.dtype) -> float:

@@ -15,7 +15,7 @@ from mpipe.hardware.specs import DeviceSpec, parse_devices
 
 
 def prepare_cuda_environment() -> None:
-    """CUDA reads these when it starts. The user's own values win."""
+    """Sets the variables that CUDA reads when it starts. The user's own values win."""
     # CUDA numbers cards fastest first and nvidia-smi by bus, which differs exactly when cards are mismatched.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     # NCCL's host allocations through cuMem fail without NUMA, as in many containers and virtual machines.
@@ -26,7 +26,7 @@ def prepare_cuda_environment() -> None:
 
 
 def local_devices(setting: str, workers: int = 1) -> list[DeviceSpec]:
-    """`workers` is the number that torchrun has started here. Opens no CUDA context."""
+    """Returns this machine's devices without opening a CUDA context. torchrun has started `workers` here."""
     prepare_cuda_environment()
     if setting == "auto":
         cards = [DeviceSpec(f"cuda:{index}", "cuda", index) for index in range(torch.cuda.device_count())]
@@ -46,7 +46,7 @@ def local_devices(setting: str, workers: int = 1) -> list[DeviceSpec]:
 
 
 def take_cores(spec: DeviceSpec, worker: int, workers: int) -> None:
-    """Give this worker its share of the machine's cores, overruling torchrun's OMP_NUM_THREADS=1."""
+    """Gives this worker its share of the machine's cores, overruling torchrun's OMP_NUM_THREADS=1."""
     cores = host.share_of_cores(host.usable_cores(), worker, workers)
     if spec.kind == "cpu" and workers > 1:
         host.pin_process([cpu for core in cores for cpu in core])
@@ -56,7 +56,7 @@ def take_cores(spec: DeviceSpec, worker: int, workers: int) -> None:
 
 @contextmanager
 def process_settings_restored(spec: DeviceSpec) -> Iterator[None]:
-    """A script or notebook that trains in its own process gets its card and its threads back as they were."""
+    """Gives a script or notebook that trains in its own process its card and its threads back as they were."""
     with ExitStack() as undo:
         undo.enter_context(host.scheduling_restored())
         if spec.kind == "cuda":

@@ -1,4 +1,4 @@
-"""This machine's memory and cores, and how workers share them."""
+"""Measures this machine's memory and cores, and shares them among workers."""
 
 import ctypes
 import math
@@ -15,7 +15,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def available_memory(cgroup: Path = _CGROUP, membership: Path = Path("/proc/self/cgroup")) -> int:
-    """RAM that could be had without swapping, within the limit of every enclosing cgroup."""
+    """Returns the RAM that could be had without swapping, within the limit of every enclosing cgroup."""
     room = [psutil.virtual_memory().available]
     for folder in _cgroup_folders(cgroup, membership, "memory"):
         for limit_file, anonymous in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
@@ -32,20 +32,20 @@ def resident_bytes() -> int:
 
 
 def peak_resident_bytes() -> int:
-    """Since this process started. `getrusage` would count the process that launched it as well."""
+    """Returns this process's peak. `getrusage` would count the process that launched it as well."""
     status = _words(Path("/proc/self/status"))
     return 1024 * int(status[status.index("VmHWM:") + 1]) if "VmHWM:" in status else resident_bytes()
 
 
 class WorkMeter:
-    """Whether the thread that made it, or a child process, is computing or using a disk."""
+    """Tells whether the thread that made it, or a child process, is computing or using a disk."""
 
     def __init__(self) -> None:
         self._process, self._thread = psutil.Process(), threading.get_native_id()
         self._last = self._read()
 
     def has_advanced(self) -> bool:
-        """Since the last call, and by more than logging would."""
+        """Returns whether work was done since the last call, and by more than logging would."""
         (seconds, moved), self._last = self._last, self._read()
         return abs(self._last[0] - seconds) > 0.005 or self._last[1] - moved > 2**16
 
@@ -61,7 +61,7 @@ class WorkMeter:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what was freed for later, and the system counts that as taken."""
+    """Hands back the freed memory that glibc keeps for later, which the system counts as taken."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
@@ -75,7 +75,7 @@ def is_wsl() -> bool:
 
 
 def usable_cores() -> list[list[int]]:
-    """The logical CPUs that this process may use, grouped by physical core."""
+    """Returns the logical CPUs that this process may use, grouped by physical core."""
     if not hasattr(os, "sched_getaffinity"):
         return [[cpu] for cpu in range(psutil.cpu_count(logical=False) or 1)]
     cores: dict[str, list[int]] = {}
@@ -86,13 +86,13 @@ def usable_cores() -> list[list[int]]:
 
 
 def core_quota(cgroup: Path = _CGROUP, membership: Path = Path("/proc/self/cgroup")) -> float:
-    """How many cores' worth of time a container allows."""
+    """Returns how many cores' worth of time a container allows."""
     quotas = [_words(folder / "cpu.max") for folder in _cgroup_folders(cgroup, membership, "cpu")]
     return min((int(q[0]) / int(q[1]) for q in quotas if q and q[0].isdigit()), default=math.inf)
 
 
 def share_of_cores(cores: Sequence[list[int]], worker: int, workers: int) -> Sequence[list[int]]:
-    """Disjoint, near-equal shares. Where there are fewer cores than workers, workers take turns on one each."""
+    """Returns one of disjoint, near-equal shares. With fewer cores than workers, each gets one, in turn."""
     if workers > len(cores):
         return [cores[worker % len(cores)]]
     return cores[worker * len(cores) // workers : (worker + 1) * len(cores) // workers]
@@ -105,7 +105,7 @@ def pin_process(cpus: Sequence[int]) -> None:
 
 
 def use_batch_scheduling() -> None:
-    """If gloo's thread interrupts one that holds a link's lock, it spins until its turn on the core is over.
+    """Switches to SCHED_BATCH, since gloo's thread spins out its time slice if it preempts one that holds a lock.
 
     That makes a pinned worker's exchange of gradients six times as slow. A policy that the user has chosen stays.
     """
@@ -136,7 +136,7 @@ def _change_policy(old: int, new: int) -> None:
 
 
 def share_of_memory(total: int, caps: Sequence[int | None]) -> list[int]:
-    """Each worker gets its cap if that is within an equal share of what the smaller ones leave."""
+    """Returns each worker's share: its cap, if that is within an equal share of what the smaller ones leave."""
     shares = [0] * len(caps)
     by_cap = sorted(range(len(caps)), key=lambda worker: caps[worker] or math.inf)
     for served, worker in enumerate(by_cap):

@@ -1,4 +1,4 @@
-"""The choices in which devices differ, within a unit."""
+"""Defines the choices in which devices differ, within a unit."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -12,21 +12,21 @@ TRITON_KERNELS: tuple[TritonKernel, ...] = get_args(TritonKernel)
 
 @dataclass(frozen=True)
 class Kernels:
-    """How one device should compute. None of this changes the mathematics."""
+    """Says how one device should compute. None of this changes the mathematics."""
 
     widen: bool = False
-    """The 16-bit type is only for storage: the device multiplies it faster in fp32."""
+    """If true, the 16-bit type is only for storage: the device multiplies it faster in fp32."""
     widen_norm: bool = False
-    """torch's CPU LayerNorm sums its weight gradients in the input's type: 10% off for 2,048 bf16 rows."""
+    """If true, norms run in fp32. torch's CPU LayerNorm sums weight gradients 10% off for 2,048 bf16 rows."""
     onednn: bool = False
-    """Large fp32 products go to oneDNN. MKL, torch's choice, leaves the AVX-512 of AMD's processors unused."""
+    """If true, large fp32 products go to oneDNN. MKL, torch's choice, leaves AMD's AVX-512 unused."""
     loss_chunk: int = 256
-    """Tokens whose logits exist at once."""
+    """The logits of this many tokens exist at once."""
     block_elements: int = 2**20
-    """Weights taken at once by a product that has to convert between types, which bounds its temporaries."""
+    """A product that converts between types takes this many weights at once, which bounds its temporaries."""
     flash: bool = False
-    """FlashAttention runs in this type, and reads grouped keys and values without repeating them."""
+    """If true, FlashAttention runs in this type, and reads grouped keys and values without repeating them."""
     vocabulary_multiple: int = 1
     """The rows of the token table and the head are padded in memory to a multiple of this."""
     fused: frozenset[Kernel] = frozenset()
-    """The kernels that take the place of their eager forms."""
+    """These kernels take the place of their eager forms."""

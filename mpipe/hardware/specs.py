@@ -1,4 +1,4 @@
-"""The `devices=` setting."""
+"""Parses the `devices=` setting."""
 
 import re
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ MAX_DEVICES = 512
 @dataclass(frozen=True)
 class DeviceSpec:
     label: str
-    """As the user wrote it."""
+    """This is the device as the user wrote it."""
     kind: str
-    """`cpu`, `cuda` or the name of a card in the catalogue."""
+    """This is `cpu`, `cuda` or the name of a card in the catalogue."""
     index: int = 0
     cap: int | None = None
 
@@ -25,7 +25,7 @@ class DeviceSpec:
 
 
 def parse_devices(text: str) -> list[DeviceSpec]:
-    """The devices of an explicit list. `auto` is for `devices.local_devices` to resolve."""
+    """Returns the devices of an explicit list. `auto` is for `devices.local_devices` to resolve."""
     specs = [spec for item in text.strip("[] ").split(",") if item.strip() for spec in _repeated(item.strip())]
     if not 0 < len(specs) <= MAX_DEVICES:
         raise UserError(f"devices must name between 1 and {MAX_DEVICES} devices.")

@@ -1,4 +1,4 @@
-"""How each sort of device is best used, as plain data that needs no device at hand."""
+"""Says how each kind of device is best used, as plain data that needs no device at hand."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,19 +16,19 @@ class Traits:
     is_cpu: bool
     fastest: Precision
     native: tuple[Precision, ...]
-    """The types that it multiplies at least as fast as fp32."""
+    """It multiplies these types at least as fast as fp32."""
     alignment: int
     """Each tensor's size is rounded up to a multiple of this."""
     chunk_elements: int
-    """A good amount for an element-wise kernel."""
+    """This many elements suit an element-wise kernel."""
     vocabulary_multiple: int
     loss_chunks: tuple[int, ...]
-    """The tokens that the head may take at once. The search counts on the first, and a plan with room takes more."""
+    """The head may take so many tokens at once. The search counts on the first, and a plan with room takes more."""
     onednn: bool = False
     has_flash: bool = False
     triton_obstacle: str | None = None
     fused: frozenset[Kernel] = frozenset()
-    """The kernels that it uses in the run's type: by trial or, for a card from the catalogue, by its generation."""
+    """It uses these kernels in the run's type: by trial or, for a card from the catalogue, by its generation."""
 
     def kernels(self, precision: Precision, loss_chunk: int | None = None) -> Kernels:
         return Kernels(
@@ -68,7 +68,7 @@ def card_traits(capability: tuple[int, int], has_fast_fp16: bool) -> Traits:
 
 
 def card_budget(allowance: int) -> int:
-    """The allocator holds more than its tensors: whole 20 MiB segments, and gaps inside them."""
+    """Returns the bytes left for tensors. The allocator holds more: whole 20 MiB segments, and gaps inside them."""
     return max(allowance - max(int(0.04 * allowance), 48 * MIB), 0)
 
 

@@ -1,1 +1,1 @@
-"""Models and tokenizers in the formats of other libraries."""
+"""Reads and writes models and tokenizers in the formats of other libraries."""

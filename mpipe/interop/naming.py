@@ -1,4 +1,4 @@
-"""Where another library keeps each of mpipe's parameters. One table serves both reading and writing."""
+"""Says where another library keeps each of mpipe's parameters. One table serves both reading and writing."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,15 +14,15 @@ from mpipe.model.spec import TensorSpec, model_tensors
 
 
 class Place(NamedTuple):
-    """A stored tensor that holds some of a parameter, with the rows of each of `matrices` after those before."""
+    """Names a stored tensor that holds some of a parameter, with the rows of each of `matrices` after those before."""
 
     key: str
     transposed: bool
     matrices: list[range]
-    """Which of the rows of every head or column each takes."""
+    """These say which of the rows of every head or column each takes."""
 
     def shape(self, spec: TensorSpec, count: int) -> tuple[int, ...]:
-        """For so many heads or columns."""
+        """Returns the stored shape for so many heads or columns."""
         shape = (count * sum(map(len, self.matrices)), *spec.shape[1:])
         return shape[::-1] if self.transposed else shape
 
@@ -30,12 +30,12 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Naming:
     modules: Mapping[str, str]
-    """For `embed.tokens`, `embed.positions`, `head`, each kind's norm and each matrix, the key with {layer} and {part}.
+    """This maps `embed.tokens`, `embed.positions`, `head`, each norm and each matrix to a key with {layer} and {part}.
 
     Matrices with the same key are stacked in it.
     """
     inputs_first: bool = False
-    """Matrices are [in, out], as in GPT-2, rather than `nn.Linear`'s [out, in]."""
+    """If true, matrices are [in, out], as in GPT-2, rather than `nn.Linear`'s [out, in]."""
 
     def places(self, spec: TensorSpec) -> list[Place]:
         unit = spec.name.rpartition(".")[0]
@@ -58,7 +58,7 @@ class Naming:
         return list(places.values())
 
     def stored(self, spec: TensorSpec, values: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """A whole parameter, as this library stores it."""
+        """Yields a whole parameter, as this library stores it."""
         by_part = values.unflatten(0, (-1, spec.rows_each or 1))
         for key, transposed, matrices in self.places(spec):
             stacked = torch.cat([by_part[:, rows.start : rows.stop].flatten(0, 1) for rows in matrices])
@@ -71,7 +71,7 @@ class ForeignWeights:
 
     naming: Naming
     shards: Sequence[Store]
-    """Equal tensor-parallel shares, in order. Each has a copy of what is not split."""
+    """These are equal tensor-parallel shares, in order. Each has a copy of what is not split."""
 
     def check(self, architecture: Architecture, source: str) -> None:
         for spec in model_tensors(architecture).values():
@@ -96,7 +96,7 @@ class ForeignWeights:
         return _joined(found, 0)[skipped : skipped + len(rows)]
 
     def _holders(self, spec: TensorSpec) -> tuple[Sequence[Store], int]:
-        """The shards to read it from, and the heads, columns or rows in each."""
+        """Returns the shards to read it from, and the heads, columns or rows in each."""
         if not spec.rows_each:
             return self.shards[:1], spec.shape[0]
         return self.shards, spec.shape[0] // spec.rows_each // len(self.shards)

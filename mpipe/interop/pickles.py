@@ -1,4 +1,4 @@
-"""`torch.save` files, loaded without running their code and without reading their tensors."""
+"""Loads `torch.save` files without running their code and without reading their tensors."""
 
 import argparse
 import pickle
@@ -26,7 +26,7 @@ _COUNT_BYTES = 8
 
 
 def load_mapped(path: Path) -> dict[Any, Any]:
-    """Its tensors are views of the file."""
+    """Returns a file's contents, whose tensors are views of the file."""
     try:
         with torch.serialization.safe_globals(_ALLOWED):
             is_zip = zipfile.is_zipfile(path)
@@ -46,7 +46,7 @@ def load_mapped(path: Path) -> dict[Any, Any]:
 
 
 def _load_old(path: Path) -> Any:
-    """The format before torch 1.6, which `torch.load` cannot map. megatron_11b is older than that.
+    """Loads the format before torch 1.6, which `torch.load` cannot map. megatron_11b is older than that.
 
     It is five pickles, of which the fourth is the object and the fifth lists the keys of its storages. Then
     comes each storage, after a count.

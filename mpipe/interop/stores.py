@@ -1,4 +1,4 @@
-"""Named tensors in files, of which only the rows that are asked for get read."""
+"""Reads just the rows that are asked for from named tensors in files."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Store:
-    """It can be sent to another process, which then maps the files itself."""
+    """Indexes the tensors of some files. It can be sent to another process, which then maps the files itself."""
 
     entries: dict[str, Entry]
     _mapped: dict[Path, Mapping[str, Tensor]] = field(default_factory=dict)

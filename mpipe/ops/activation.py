@@ -1,4 +1,4 @@
-"""The MLP's activation, over [tokens, width]. SwiGLU's gates and values alternate along the width."""
+"""Computes the MLP's activation, over [tokens, width]. SwiGLU's gates and values alternate along the width."""
 
 import math
 from typing import Any, Literal
@@ -23,7 +23,7 @@ _APPROXIMATIONS = {"gelu": "none", "gelu_accurate": "tanh"}
 
 
 class Activation(Function):
-    """`bias` is already in `x`. Its gradient is summed here, while that of `x` is at hand."""
+    """Applies an activation to `x`, which includes `bias`. The bias's gradient is summed here, beside that of `x`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, name: Name, kernels: Kernels) -> Tensor:

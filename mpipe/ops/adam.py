@@ -1,4 +1,4 @@
-"""Adam with decoupled weight decay. The gradient is unscaled and clipped, by one factor, as it is read."""
+"""Implements Adam with decoupled weight decay. The gradient is unscaled and clipped, by one factor, as it is read."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Tensors = Sequence[Tensor]
 
 class AdamStep(NamedTuple):
     number: int
-    """Counted from 1."""
+    """Steps are counted from 1."""
     lr: float
     betas: tuple[float, float]
     eps: float
@@ -25,7 +25,7 @@ class AdamStep(NamedTuple):
 
 
 def eager_adam_(masters: Tensors, grads: Tensors, means: Tensors, squares: Tensors, step: AdamStep) -> None:
-    """Takes fp32 only, so the caller widens 16-bit weights before and rounds them afterwards."""
+    """Steps in fp32 only, so the caller widens 16-bit weights before and rounds them afterwards."""
     count, divisor = (masters[0].new_full((), value) for value in (step.number, 1 / step.gradient_factor))
     torch._fused_adamw_(
         list(masters),
@@ -48,7 +48,7 @@ def eager_adam_(masters: Tensors, grads: Tensors, means: Tensors, squares: Tenso
 def fused_adam_(
     master: Tensor, copy: Tensor | None, grad: Tensor, mean: Tensor, square: Tensor, step: AdamStep, seed: int
 ) -> None:
-    """Rounds a 16-bit `master` stochastically, with noise from `seed`. A `copy` gets the nearest values."""
+    """Steps, and rounds a 16-bit `master` stochastically, with noise from `seed`. `copy` gets the nearest values."""
     beta1, beta2 = step.betas
     launch(
         "adam.step",

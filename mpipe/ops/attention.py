@@ -1,4 +1,4 @@
-"""Causal attention, in the forms that keep to torch's fused kernels on every card."""
+"""Computes causal attention, in the forms that keep to torch's fused kernels on every card."""
 
 from contextlib import nullcontext
 
@@ -17,7 +17,7 @@ _CUDNN_LENGTH_MULTIPLE, _CUDNN_WIDEST_HEAD = 256, 128
 def causal_attention(
     query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float, scale: float | None, kernels: Kernels
 ) -> Tensor:
-    """From [samples, length, heads, size] to [samples, length, features]. The queries are those of the last keys."""
+    """Maps [samples, length, heads, size] to [samples, length, features]. The queries are those of the last keys."""
     (samples, queries, query_heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
     is_plain = queries == (reach := min(window or keys, keys)) == keys
     backends = attention_backends(queries if is_plain else None, size, dropout, kernels)

@@ -10,7 +10,7 @@ from mpipe.ops.gradients import gradient_of
 
 
 class Lookup(Function):
-    """`table[ids]`, without the dense gradient of the whole table that `nn.Embedding` makes in each pass."""
+    """Computes `table[ids]`, without the dense gradient of the whole table that `nn.Embedding` makes in each pass."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, table: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Weight gradients, which operations add straight into their buffers, at once or later."""
+"""Adds weight gradients straight into their buffers, at once or later."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 Product = Callable[[], None]
-"""Adds to one weight's gradient, and until then keeps both factors alive."""
+"""A product adds to one weight's gradient, and until then keeps both factors alive."""
 
 
 def gradient_of(parameter: Tensor) -> Tensor:
@@ -33,14 +33,14 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 class DeferredGradients:
-    """No other stage needs a weight's gradient, so it can wait for a pipeline's idle time, as in zero bubble."""
+    """Defers weight gradients, which no other stage needs, to a pipeline's idle time, as in zero bubble."""
 
     def __init__(self) -> None:
         self._products: list[Product] | None = None
 
     @contextmanager
     def collecting(self, products: list[Product] | None) -> Iterator[None]:
-        """With None, nothing waits."""
+        """Opens a scope in which products are appended to `products` instead of run. With None, they run at once."""
         self._products = products
         try:
             yield

@@ -1,4 +1,4 @@
-"""All that model code may ask of a device. It names no library, kernel or type to compute in."""
+"""Defines all that model code may ask of a device. It names no library, kernel or type to compute in."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ from mpipe.ops.rotary import SplitHeads
 
 
 class Ops:
-    """Each operation adds its weight gradients straight into their buffers. Activations are [tokens, width]."""
+    """Computes on one device, adding weight gradients straight into their buffers. Activations are [tokens, width]."""
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels, self.deferred = kernels, DeferredGradients()
@@ -35,7 +35,7 @@ class Ops:
         return Norm.apply(x, weight, bias, eps, self._kernels)
 
     def activation(self, x: Tensor, bias: Tensor | None, name: Name) -> Tensor:
-        """`bias` is that of the column-parallel layer that made `x`, and gets its gradient here."""
+        """Applies the activation. `bias` is that of the linear layer that made `x`, and gets its gradient here."""
         return Activation.apply(x, bias, name, self._kernels)
 
     def split_heads(self, x: Tensor, bias: Tensor | None, table: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -26,16 +26,16 @@ Argument = Tensor | float | str | None
 
 class Launch(NamedTuple):
     kernel: str
-    """Its module in `mpipe.ops.fused`, and its name."""
+    """This is its module in `mpipe.ops.fused`, and its name."""
     programs: int
     arguments: dict[str, Argument]
-    """With Triton's own options, such as `num_warps`."""
+    """These include Triton's own options, such as `num_warps`."""
     again: Sequence[Tensor | None]
     """Each tensor among the arguments is read or written once, and these once more."""
 
     @property
     def moved_bytes(self) -> int:
-        """What goes to and from the device's memory. Vectors and tables that all programs read stay in its cache."""
+        """Returns the traffic to and from the device's memory. Vectors that all programs read stay in its cache."""
         tensors = (each for each in (*self.arguments.values(), *self.again) if isinstance(each, Tensor))
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
@@ -52,7 +52,7 @@ class Launch(NamedTuple):
 
 
 def _unowned_view(value: Argument) -> Argument:
-    """The interpreter leaves its arguments in reference cycles, which would keep them in a CPU worker's budget."""
+    """Returns a view that owns no memory, which the interpreter's reference cycles would keep in a CPU's budget."""
     if not isinstance(value, Tensor):
         return value
     assert value.is_contiguous()

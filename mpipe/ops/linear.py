@@ -1,4 +1,4 @@
-"""Megatron's column-parallel and row-parallel linear layers, with LoRA. Activations are [tokens, width].
+"""Implements Megatron's column-parallel and row-parallel linear layers, with LoRA. Activations are [tokens, width].
 
 Both use a weight of shape [rows, dim], so the forward pass of each is the backward pass of the other.
 """
@@ -18,7 +18,7 @@ from mpipe.ops.products import accumulate, add_contracted_, add_expanded_, contr
 
 
 class Adapter(NamedTuple):
-    """LoRA adds `rows @ columns` to one of the matrices that a weight interleaves."""
+    """Holds LoRA's factors, which add `rows @ columns` to one of the matrices that a weight interleaves."""
 
     rows: Tensor
     columns: Tensor
@@ -36,7 +36,7 @@ class Adapter(NamedTuple):
 
 @dataclass(frozen=True)
 class Linear:
-    """The adapters of a weight are joined into one, so that each pass takes two more products for all of them."""
+    """Multiplies by a weight and its adapters, which are joined so that all take only two more products per pass."""
 
     weight: Tensor
     adapters: Sequence[Adapter]
@@ -82,7 +82,7 @@ class Linear:
         return add_contracted_(contract(narrow, columns, kernels), x, weight, kernels), narrow
 
     def add_gradients(self, y: Tensor, x: Tensor, narrow_y: Tensor | None, narrow_x: Tensor | None) -> None:
-        """`y` is the activation or gradient that is as wide as the weight's rows, and `x` the other one."""
+        """Adds the weight gradients. `y` is the activation or gradient as wide as the weight's rows, `x` the other."""
         if self.weight.requires_grad:
             accumulate(gradient_of(self.weight), y, x, self.kernels)
         if narrow_y is None or narrow_x is None:

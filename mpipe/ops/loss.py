@@ -1,4 +1,4 @@
-"""The output projection and cross entropy in one pass over chunks of tokens."""
+"""Computes the output projection and cross entropy in one pass over chunks of tokens."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -25,7 +25,7 @@ class AllReduce(Protocol):
 
 @dataclass(frozen=True)
 class ChunkedLoss:
-    """Summed cross entropy in nats. Negative targets are ignored. One chunk's logits exist at a time."""
+    """Computes summed cross entropy in nats. Negative targets are ignored. One chunk's logits exist at a time."""
 
     weight: Tensor
     vocab: range
@@ -33,7 +33,7 @@ class ChunkedLoss:
     group: AllReduce
 
     def __call__(self, x: Tensor, targets: Tensor, loss_scale: float) -> Tensor:
-        """With gradients on, `backward()` on the result yields those of `loss_scale` times the loss."""
+        """Returns the loss. With gradients on, its `backward()` yields those of `loss_scale` times the loss."""
         if torch.is_grad_enabled():
             return _LossWithGradient.apply(x, self, targets, loss_scale, self.weight)
         return self.over_chunks(x, targets, None, loss_scale)
@@ -57,7 +57,7 @@ class ChunkedLoss:
         return loss
 
     def _padded(self, matrix: Tensor) -> Tensor:
-        """Takes in the rows of zeros that follow it in memory. Tensor cores are slow on a size such as 50,257."""
+        """Returns the matrix with the rows of zeros after it in memory. Tensor cores are slow on sizes like 50,257."""
         multiple = self.kernels.vocabulary_multiple
         return matrix.as_strided((blocks(len(matrix), multiple) * multiple, matrix.shape[1]), matrix.stride())
 

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm over [tokens, width]. A norm with a bias is LayerNorm.
+"""Computes RMSNorm and LayerNorm over [tokens, width]. A norm with a bias is LayerNorm.
 
 The norm also hands its input on as the residual stream, so its backward pass adds that stream's gradient as it goes.
 """
@@ -47,7 +47,7 @@ class Norm(Function):
 def _eager_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, widens: bool
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Only the input is saved, where torch's own RMSNorm keeps fp32 copies on some devices."""
+    """Returns the norm and its statistics. torch's own RMSNorm would save fp32 copies on some devices."""
     if bias is None:
         wide = x.float()
         rstd = wide.square().mean(1, keepdim=True).add_(eps).rsqrt_()

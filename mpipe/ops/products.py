@@ -1,4 +1,4 @@
-"""The three matrix products of a linear layer, for a weight of shape [rows, dim].
+"""Computes the three matrix products of a linear layer, for a weight of shape [rows, dim].
 
 Weight gradients are added straight into their buffer, so no pass makes a second copy of them.
 """
@@ -28,7 +28,7 @@ def _row_blocks(weight: Tensor, elements: int) -> Iterator[slice]:
 
 
 def expand(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, kernels: Kernels) -> Tensor:
-    """`x @ weight.T + bias` in `dtype`: from [tokens, dim] to [tokens, rows]."""
+    """Returns `x @ weight.T + bias` in `dtype`: from [tokens, dim] to [tokens, rows]."""
     if not kernels.widen:
         linear = _onednn_linear if _suits_onednn(x, weight, kernels) else torch.nn.functional.linear
         return linear(x, weight, bias).to(dtype)
@@ -40,7 +40,7 @@ def expand(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, k
 
 
 def contract(y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
-    """`y @ weight`: from [tokens, rows] to [tokens, dim]."""
+    """Returns `y @ weight`: from [tokens, rows] to [tokens, dim]."""
     if not kernels.widen:
         result = _onednn_linear(y, weight.T, None) if _suits_onednn(y, weight, kernels) else y @ weight
         return result.to(weight.dtype)  # A caller's autocast may have chosen another.
@@ -51,21 +51,21 @@ def contract(y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
 
 
 def add_expanded_(total: Tensor, x: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
-    """`total += x @ weight.T`, within the product where the device can."""
+    """Computes `total += x @ weight.T`, within the product where the device can."""
     if kernels.widen or _suits_onednn(x, weight, kernels):
         return total.add_(expand(x, weight, None, total.dtype, kernels))
     return total.addmm_(x, weight.T)
 
 
 def add_contracted_(total: Tensor, y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
-    """`total += y @ weight`, within the product where the device can."""
+    """Computes `total += y @ weight`, within the product where the device can."""
     if kernels.widen or _suits_onednn(y, weight, kernels):
         return total.add_(contract(y, weight, kernels))
     return total.addmm_(y, weight)
 
 
 def accumulate(grad: Tensor, y: Tensor, x: Tensor, kernels: Kernels) -> None:
-    """`grad += y.T @ x`, for y of [tokens, rows] and x of [tokens, dim]."""
+    """Computes `grad += y.T @ x`, for y of [tokens, rows] and x of [tokens, dim]."""
     if kernels.widen:
         wide = x.float()
         for rows in _row_blocks(grad, kernels.block_elements):

@@ -1,4 +1,4 @@
-"""Dropout, and the end of a residual branch: bias, dropout and the sum with the stream.
+"""Computes dropout, and the end of a residual branch: bias, dropout and the sum with the stream.
 
 The mask comes from outside, so neither recomputation nor the choice of kernel changes it. Both forms round after
 each step and so give the same bits, which tensor-parallel ranks on different cards rely on.
@@ -24,7 +24,7 @@ from mpipe.ops.launch import (
 
 class Mask(NamedTuple):
     kept: Tensor | None = None
-    """A byte for each element. None keeps them all."""
+    """This has a byte for each element. None keeps them all."""
     scale: float = 1.0
 
     def applied_to(self, x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ _TILE_ROWS = 16
 
 
 class SplitHeads(Function):
-    """From [samples, length, key-value heads, their queries + 2, size] to three of [samples, length, heads, size].
+    """Splits [samples, length, kv_heads, their queries + 2, size] into three of [samples, length, heads, size].
 
     `table` has the fp32 cosines and sines as [length, 2, size / 2]. With None, nothing is rotated.
     `bias` is already in `x`. Its gradient is summed here, while that of `x` is at hand.
@@ -49,7 +49,7 @@ class SplitHeads(Function):
 
 
 def _rotate(parts: list[Tensor], table: Tensor, direction: int) -> list[Tensor]:
-    """Takes whole heads at a time, since a CPU does not vectorise a short half."""
+    """Rotates whole heads at a time, since a CPU does not vectorise a short half."""
     cos, sin = table.to(parts[0].dtype)[:, None, None].unbind(3)
     own, other = torch.cat([cos, cos], 3), torch.cat([-sin, sin][::direction], 3)
     return [part.roll(table.shape[2], 4).mul_(other).addcmul_(part, own) for part in parts]

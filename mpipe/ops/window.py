@@ -1,4 +1,4 @@
-"""Sliding-window attention on any device, a block of queries at a time, so that time and memory are linear."""
+"""Computes sliding-window attention on any device, a block of queries at a time, so that time and memory are linear."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,7 +19,7 @@ _Saved = list[Tensor | Callable[[], Tensor]]
 
 class _Block(NamedTuple):
     slices: tuple[slice, slice, slice]
-    """Along the length of the queries, keys and values."""
+    """These run along the length of the queries, keys and values."""
     inputs: list[Tensor]
     output: GradientEdge
 
@@ -27,7 +27,7 @@ class _Block(NamedTuple):
 def banded_attention(
     query: Tensor, key: Tensor, value: Tensor, reach: int, dropout: float, scale: float | None
 ) -> Tensor:
-    """Each query sees `reach` keys, its own included. All tensors are [samples, length, heads, size]."""
+    """Lets each query attend to `reach` keys, its own included. All tensors are [samples, length, heads, size]."""
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     attention = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
     if torch.jit.is_tracing() or torch.compiler.is_compiling():  # They cannot follow the blocks' own graphs.
@@ -37,7 +37,7 @@ def banded_attention(
 
 
 class _Banded(Function):
-    """Each block has a graph of its own. Autograd would make a gradient of the full length for every slice."""
+    """Gives each block a graph of its own. Autograd would make a gradient of the full length for every slice."""
 
     @staticmethod
     def forward(
@@ -108,7 +108,7 @@ def _remade(make: Callable[[], Tensor], shape: torch.Size, stride: tuple[int, ..
 
 
 def _copied(source: Tensor, shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
-    """A kernel's backward pass counts on the strides that its forward pass chose."""
+    """Returns a copy with the strides that a kernel's forward pass chose, which its backward pass counts on."""
     return source.new_empty_strided(shape, stride).copy_(source)
 
 

@@ -1,1 +1,1 @@
-"""What a run shows and logs."""
+"""Shows and logs a run's progress."""

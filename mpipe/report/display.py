@@ -1,4 +1,4 @@
-"""Progress: a live panel on a terminal, and plain lines anywhere else."""
+"""Shows progress in a live panel on a terminal, and in plain lines anywhere else."""
 
 import sys
 import time
@@ -21,7 +21,7 @@ _PLAIN_SILENCE_SECONDS = 15
 
 
 class Verbatim(str):
-    """A command's result for another program to read, which `say` leaves as it is."""
+    """Marks a command's result for another program to read, which `say` leaves as it is."""
 
 
 def say(text: str, stream: str = "stdout", end: str = "\n") -> None:
@@ -32,7 +32,7 @@ def say(text: str, stream: str = "stdout", end: str = "\n") -> None:
 
 
 def printable(text: str) -> str:
-    """A model can write escape sequences, which a terminal would obey."""
+    """Returns the text without control characters. A model can write escape sequences, which a terminal would obey."""
     return CONTROL_CHARACTER.sub("\ufffd", text)
 
 
@@ -71,7 +71,7 @@ class PlainDisplay(Display):
         self._last_line = time.monotonic()
 
     def begin(self, activity: str, updates_left: int | None = None) -> None:
-        """`updates_left` counts the one that begins."""
+        """Starts an activity. `updates_left` counts the one that begins."""
         self._activity, self._fraction, self._updates_left = activity, 0.0, updates_left
 
     def progress(self, fraction: float) -> None:

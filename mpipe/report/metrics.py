@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and TensorBoard."""
+"""Writes `metrics.jsonl` and TensorBoard's files."""
 
 import json
 import math
@@ -29,7 +29,7 @@ class Curves(NamedTuple):
     training: list[tuple[int, float]]
     validation: list[tuple[int, float]]
     latest: dict[str, Any]
-    """The last update's line."""
+    """This is the last update's line."""
 
 
 def perplexity(loss: float) -> float:
@@ -83,7 +83,7 @@ class Metrics:
         return curves
 
     def flush(self) -> None:
-        """Before a save, so that the log reaches as far as the checkpoint whatever happens next."""
+        """Syncs the log before a save, so that it reaches as far as the checkpoint whatever happens next."""
         self._write(None)
         with suppress(OSError):
             os.fsync(self._file.fileno())
@@ -94,7 +94,7 @@ class Metrics:
         self._log_to_tensorboard("close")
 
     def _write(self, values: dict[str, Any] | None) -> None:
-        """A disk may have room again by the next save, so a full one does not end the run. The lines wait."""
+        """Appends a line. On a full disk the lines wait and the run goes on, since there may be room again later."""
         self._unwritten += f"{json.dumps(values)}\n".encode() if values else b""
         with suppress(OSError):
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]

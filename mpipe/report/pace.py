@@ -9,11 +9,11 @@ from mpipe.report.metrics import UpdateRecord
 
 _UPDATES, _SLOWER, _RECOVERED = 7, 1.4, 1.15
 LASTING_SECONDS = 20.0
-"""What is over sooner than this is not worth a line."""
+"""A slowdown that is over sooner than this is not worth a line."""
 
 
 class PaceWatch:
-    """It warns once in a run, since the remedy is the same whichever device is slow."""
+    """Warns of a slow device, and only once in a run, since the remedy is the same whichever device is slow."""
 
     def __init__(self, labels: Sequence[str]) -> None:
         self._labels, self._has_warned = labels, False
@@ -23,7 +23,7 @@ class PaceWatch:
         self._slow_seconds = [0.0] * len(labels)
 
     def scale_work(self, factors: Mapping[int, float]) -> None:
-        """By rank, when samples have moved."""
+        """Scales each rank's expected work, when samples have moved between replicas."""
         self._work = [work * factors.get(rank, 1.0) for rank, work in enumerate(self._work)]
 
     def remarks(self, record: UpdateRecord) -> Iterator[str]:

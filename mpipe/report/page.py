@@ -1,4 +1,4 @@
-"""`report.html`: the plan and its run as pictures, in one file with no scripts and nothing to fetch."""
+"""Draws the plan and its run as `report.html`, in one file with no scripts and nothing to fetch."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -39,7 +39,7 @@ def render(
     curves: Curves | None = None,
     measured: Sequence[Sequence[Span]] = (),
 ) -> str:
-    """`measured` has one real update's passes, by rank."""
+    """Returns the page. `measured` has one real update's passes, by rank."""
     names = [f"{rank}: {device.label}" for rank, device in enumerate(costs.profile.devices)]
     *_, prediction = (text := describe_plan(plan, forecast, costs)).splitlines()
     summary = [text.partition("\n")[0], prediction]

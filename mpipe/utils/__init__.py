@@ -1,1 +1,1 @@
-"""Helpers for files, sizes, seeds and the Hugging Face Hub."""
+"""Holds helpers for files, sizes, seeds and the Hugging Face Hub."""

@@ -1,4 +1,4 @@
-"""Reading the small documents that users edit, and writing files that survive a crash."""
+"""Reads the small documents that users edit, and writes files that survive a crash."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ MAX_YAML_VALUES = 2**18
 
 
 def read_yaml(path: Path, what: str) -> dict[Any, Any]:
-    """A YAML mapping. `what` names the kind of file in errors."""
+    """Returns a YAML mapping. `what` names the kind of file in errors."""
     try:
         if path.stat().st_size > MAX_YAML_BYTES:
             raise UserError(f"The {what} {path} is larger than the limit of {format_bytes(MAX_YAML_BYTES)}.")
@@ -40,7 +40,7 @@ def read_yaml(path: Path, what: str) -> dict[Any, Any]:
 
 
 def _check_nesting(text: bytes) -> None:
-    """An alias counts for all that it repeats, since a few lines of them can stand for billions of values."""
+    """Refuses YAML that is too deep or large. Aliases count in full, since a few can stand for billions of values."""
     values, sizes, unclosed = 0, dict[str | None, int](), list[tuple[str | None, int]]()
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -57,7 +57,7 @@ def _check_nesting(text: bytes) -> None:
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would silently drop a whole group of settings."""
+    """Refuses equal keys. PyYAML keeps the last, which would silently drop a whole group of settings."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -70,7 +70,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's entries, to the disk."""
+    """Flushes a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -87,7 +87,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def building_folder(path: Path) -> Iterator[Path]:
-    """A temporary folder that becomes `path` once it is whole, unless another process got there first."""
+    """Yields a temporary folder that becomes `path` once it is whole, unless another process got there first."""
     temporary = path.with_name(f".{path.name}.{uuid4().hex[:8]}.tmp")
     temporary.mkdir(parents=True)
     try:

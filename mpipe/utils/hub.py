@@ -1,4 +1,4 @@
-"""Files of a Hugging Face model, from a folder or by name."""
+"""Gets the files of a Hugging Face model, from a folder or by name."""
 
 import json
 import logging
@@ -14,23 +14,23 @@ from mpipe.errors import UserError, first_few, first_line
 CONFIG_FILE = "config.json"
 _SECONDS_BEFORE_ASKING_AGAIN = 60
 _unanswered: dict[str, float] = {}
-"""When the hub last failed to answer for a model. Its client retries for half a minute, for each optional file."""
+"""This holds when the hub last failed to answer for a model. Its client retries for 30 s for each optional file."""
 
 
 @dataclass(frozen=True)
 class Repository:
     name: str
     lenient: bool = False
-    """Take a file that cannot be reached as absent. Offline, or behind a mirror, the two look the same."""
+    """If true, a file that cannot be reached is absent. Offline, or behind a mirror, the two look the same."""
     downloads: bool = True
-    """Otherwise a file that is not in the cache is absent."""
+    """If false, a file that is not in the cache is absent."""
 
     @property
     def is_local(self) -> bool:
         return Path(self.name).expanduser().is_dir()
 
     def file(self, filename: str) -> Path | None:
-        """The local path of one file, downloaded if need be. None if the repository lacks it."""
+        """Returns the local path of one file, downloaded if need be, or None if the repository lacks it."""
         folder = Path(self.name).expanduser()
         if self.is_local:
             return folder / filename if (folder / filename).is_file() else None
@@ -89,7 +89,7 @@ class Repository:
         raise UserError(f"Cannot get {filename} of {self.name}. {reason}. Check the name, or give a folder.")
 
     def _not_found(self) -> str | None:
-        """The message for a name that was meant as a folder, such as that of a run which has been renamed."""
+        """Returns the message for a name that was meant as a folder, such as that of a run which has been renamed."""
         path = Path(self.name).expanduser()
         if path.exists() or not (path.is_absolute() or (path.parent != Path() and Path(path.parts[0]).is_dir())):
             return None
@@ -99,5 +99,5 @@ class Repository:
 
 
 def _is_connection_failure(cause: BaseException | None) -> bool:
-    """A mirror that lacks a file does answer, and so may have the next."""
+    """Returns whether no answer came at all. A mirror that lacks a file does answer, and so may have the next."""
     return cause is not None and getattr(cause, "response", None) is None

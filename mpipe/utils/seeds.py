@@ -1,4 +1,4 @@
-"""Every random stream is derived from the run's seed, so no generator state is ever stored."""
+"""Derives every random stream from the run's seed, so no generator state is ever stored."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""Byte counts as people type and read them."""
+"""Parses and formats byte counts as people type and read them."""
 
 import re
 
@@ -9,7 +9,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b?)", re.IGNORECASE)
 
 
 def parse_bytes(text: str) -> int:
-    """`600MiB` and `600M` are binary, `600MB` is decimal, and a bare number is bytes."""
+    """Returns a size in bytes. `600MiB` and `600M` are binary, `600MB` is decimal, and a bare number is bytes."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
         raise ValueError(f"{text!r} is not a size such as 600MiB or 11GiB")

@@ -1,1 +1,1 @@
-"""The launch, supervision and end of worker processes."""
+"""Launches, supervises and ends worker processes."""

@@ -1,4 +1,4 @@
-"""The check of devices, links and memory that opens every run, and that `mpipe doctor` reports at length."""
+"""Checks devices, links and memory at the start of every run. `mpipe doctor` reports the same at length."""
 
 import shutil
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _SHARED_MEMORY, _SHARED_MEMORY_FOR_NCCL = Path("/dev/shm"), GIB
 
 
 class RankReport(NamedTuple):
-    """One rank's."""
+    """Describes one rank's device and machine."""
 
     machine: int
     name: str
@@ -40,7 +40,7 @@ def check_up(worker: Worker, stream: str = "stdout") -> None:
 
 
 def kernel_lines(worker: Worker) -> Iterator[str]:
-    """Yields a line for each rank that has tried any."""
+    """Yields a line for each rank that has tried fused kernels, or cannot."""
     for rank, (label, verdicts) in enumerate(zip(worker.devices.labels, worker.devices.verdicts)):
         if verdicts.obstacle:
             yield f"Rank {rank} ({label}) runs eagerly, without fused kernels: {verdicts.obstacle}."

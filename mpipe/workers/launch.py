@@ -34,7 +34,7 @@ _calls = 0
 
 
 def count_call() -> int:
-    """A script may train more than once. The count is no environment variable, which its children would inherit."""
+    """Counts a script's calls that train. An environment variable would not do, since children inherit it."""
     global _calls
     _calls += 1
     return _calls
@@ -53,20 +53,20 @@ def torchrun_workers() -> int:
 
 
 class Membership(NamedTuple):
-    """A worker's."""
+    """Holds what a worker gets from the rendezvous."""
 
     rank_info: RankInfo
     store: dist.Store
     heartbeats: HeartbeatStore
     environment: dict[str, str]
-    """With this, a new process would take its place."""
+    """A new process with this environment would take the worker's place."""
 
 
 class Rendezvous:
-    """Where this machine's workers sit among all the workers, and the store through which they meet."""
+    """Finds the ranks of this machine's workers, and the store through which all workers connect."""
 
     def __init__(self, local_size: int, error: str | None = None) -> None:
-        """A machine that cannot start still comes, with its `error`, so that the others do not wait for it."""
+        """Contacts the other machines. One that cannot start sends its `error`, so that they do not wait for it."""
         self._local_size = local_size
         self._shared_store: dist.Store | None = None
         self._machine, self._sizes = 0, [local_size]
@@ -90,7 +90,7 @@ class Rendezvous:
 
     @contextmanager
     def join(self) -> Iterator[Membership]:
-        """For a process that is itself a worker."""
+        """Joins the other workers, for a process that is itself one."""
         folder = None
         if _WORKER_VARIABLE in os.environ:
             given = json.loads(os.environ[_WORKER_VARIABLE])
@@ -115,7 +115,7 @@ class Rendezvous:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def run_workers(self, program: Sequence[str], labels: Sequence[str]) -> int:
-        """Run `python <program>` once for each device, through torch's launcher. Returns the exit status."""
+        """Runs `python <program>` once for each device, through torch's launcher. Returns the exit status."""
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
@@ -129,7 +129,7 @@ class Rendezvous:
             workers = start_processes("mpipe", sys.executable, arguments, environments, DefaultLogsSpecs(folder))
 
             def forward(number: int, _: object) -> None:
-                """torch's own handler would kill the workers 30 s later, perhaps in mid-save."""
+                """Passes a signal on. torch's own handler would kill the workers 30 s later, perhaps in mid-save."""
                 for pid in workers.pids().values():
                     with suppress(ProcessLookupError):
                         os.kill(pid, number)
@@ -165,7 +165,7 @@ def _worker_environment(rank_info: RankInfo, folder: str | None) -> dict[str, st
 
 @contextmanager
 def _scratch_folder() -> Iterator[str]:
-    """Locked while in use, which tells those of launchers that were killed from those of running ones."""
+    """Yields a folder that is locked while in use, and removes the unlocked ones that killed launchers have left."""
     for lock in Path(tempfile.gettempdir()).glob("mpipe-launch-*/lock"):
         with suppress(OSError), lock.open() as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -198,12 +198,12 @@ def _connect() -> dist.Store:
 
 
 def _for_this_attempt(store: dist.Store) -> dist.Store:
-    """torchrun's store outlives a restart, and a script's call, and with them the workers' old addresses."""
+    """Returns the store under a fresh prefix, since the workers' old addresses outlive a restart or a script's call."""
     return dist.PrefixStore(f"mpipe/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_calls}", store)
 
 
 def _first_cause(statuses: dict[int, int], labels: Sequence[str]) -> int:
-    """Workers report their own errors, and the watchdog a death. Only the launcher knows the signal."""
+    """Returns the job's exit status, and names the signal that killed a worker, which only the launcher knows."""
     if reported := [status for status in statuses.values() if 0 < status < 128 and status != PEER_LOST_STATUS]:
         return min(reported)
     killed = {rank: -status for rank, status in statuses.items() if status < 0 and -status not in STOP_SIGNALS}

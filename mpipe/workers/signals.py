@@ -1,4 +1,4 @@
-"""Ctrl+C, SIGTERM and a launcher's death, all as one request to stop."""
+"""Turns Ctrl+C, SIGTERM and a launcher's death into one request to stop."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ class Interrupted(BaseException):
 
 
 class StopRequest:
-    """Until there is something to save, a signal interrupts at once. After that it is only noted."""
+    """Records a signal to stop. It also interrupts at once, until there is something to save."""
 
     def __init__(self) -> None:
         self.signal_number = 0
@@ -49,7 +49,7 @@ class StopRequest:
 
 
 def stop_with_launcher() -> None:
-    """torch's launchers detach their workers, which would otherwise outlive a killed one."""
+    """Stops this worker when its launcher dies. torch's launchers detach their workers, which would live on."""
     if "LOCAL_WORLD_SIZE" not in os.environ:
         return
     launcher = int(os.environ.get(LAUNCHER_VARIABLE) or os.getppid())
@@ -63,7 +63,7 @@ def stop_with_launcher() -> None:
 
 
 def exit_with(status: int, message: str = "", then: Callable[[], None] = lambda: None) -> NoReturn:
-    """From any thread, whatever the others are stuck in, and even if nobody is reading standard error."""
+    """Exits from any thread, whatever the others are stuck in, and even if nobody is reading standard error."""
     threading.Timer(_EXIT_SECONDS, os._exit, (status,)).start()
     try:
         with suppress(OSError):
@@ -75,7 +75,7 @@ def exit_with(status: int, message: str = "", then: Callable[[], None] = lambda:
 
 @contextmanager
 def exit_unless_done_within(seconds: float, message: str, status: int = 1) -> Iterator[None]:
-    """For a call that can hang where no exception or signal handler reaches it."""
+    """Ends the process at a deadline, for a call that can hang where no exception or signal handler reaches it."""
     timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), exit_with, (status, message))
     timer.daemon = True
     timer.start()

@@ -1,4 +1,4 @@
-"""How a command comes to run on every worker, and how a worker ends whatever befalls it."""
+"""Runs a command on every worker, and ends each worker cleanly whatever goes wrong."""
 
 import os
 import sys
@@ -30,7 +30,7 @@ _CLOSING_SECONDS = 60
 
 
 def run_on_workers(command: Command, recipe: Recipe, program: Sequence[str], stop: StopRequest, report: Report) -> int:
-    """Run `command` here if this process is a worker, or else start workers that run `python <program>`."""
+    """Runs `command` here if this process is a worker, or else starts workers that run `python <program>`."""
     specs = local_devices(recipe.settings.parallel.devices, launch.torchrun_workers())
     if not specs[0].is_real:
         raise UserError(f"{specs[0].label} is a card from the catalogue, for mpipe plan only. Try devices=auto.")
@@ -118,7 +118,7 @@ def _exit_status(status: int, unreported: Exception | None = None) -> int:
 
 
 def _restart_or_exit(error: LinkError, world: World, membership: launch.Membership, watchdog: Watchdog) -> NoReturn:
-    """The worker becomes a new process with its old id, which frees a card from a transfer that never ends."""
+    """Restarts the worker in place on a fallback, which frees a card from a transfer that never ends, or else exits."""
     environment, remedy = fallback(world) if error.over_nccl else ({}, "")
     if membership.rank_info.local_rank == 0:
         say(f"Warning: {error.finding} {remedy}" if environment else f"mpipe: {error}", "stderr")

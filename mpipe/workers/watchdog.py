@@ -43,7 +43,7 @@ class Status(BaseModel):
     idle_seconds: float
     has_left: bool
     cause: str | None
-    """Why it left, unless that was only because another had."""
+    """This says why it left, unless that was only because another had."""
 
 
 @dataclass
@@ -51,11 +51,11 @@ class PeerState:
     status: Status
     silent_seconds: float = 0.0
     is_dead: bool = False
-    """Known only of ranks on this machine."""
+    """This is known only of ranks on this machine."""
 
 
 def find_failure(peers: Mapping[int, PeerState], limit: float, silence: float) -> str | None:
-    """The first cause, if the job is to end. A rank may idle for `limit` seconds and be silent for `silence`."""
+    """Returns why the job must end, if it must. A rank may idle for `limit` seconds and be silent for `silence`."""
     present = [peer for peer in peers.values() if not peer.status.has_left]
     for peer in present:
         status = peer.status
@@ -91,14 +91,14 @@ class Watchdog:
         self._thread.start()
 
     def close(self, cause: str | None = None) -> None:
-        """A `cause` ends the other ranks. This one is to report it."""
+        """Stops watching. A `cause` ends the other ranks, and this one is to report it."""
         with self._lock, suppress(OSError, dist.DistError):
             if not self._closed.is_set():
                 self._closed.set()
                 self._exchange(has_left=True, cause=cause)
 
     def has_dead_peer(self) -> bool:
-        """Whether a rank on this machine has ended without a word."""
+        """Returns whether a rank on this machine has ended without saying so."""
         with self._lock, suppress(OSError, dist.DistError):
             if not self._closed.is_set():
                 self._exchange()
@@ -107,7 +107,7 @@ class Watchdog:
         return False
 
     def await_cause(self) -> None:
-        """For a main thread whose peer has gone. It returns only if no cause comes to light."""
+        """Gives the watchdog time to find why a peer has gone. It returns only if no cause comes to light."""
         self._silence = _TICKS_OF_GRACE * self._tick_seconds
         with self._heartbeat.waiting("waiting for a rank that has gone"):
             time.sleep(3 * self._silence)
@@ -186,7 +186,7 @@ class Watchdog:
 
 
 def _waits_for_the_user() -> bool:
-    """In a debugger, or writing to a terminal or pager that is paused."""
+    """Returns whether the main thread is in a debugger, or writing to a terminal or pager that is paused."""
     # Python 3.11 can crash if it collects garbage while it makes the object for another thread's frame.
     was_collecting = gc.isenabled()
     gc.disable()

@@ -1,4 +1,4 @@
-"""What every worker sets up first."""
+"""Holds what every worker sets up first."""
 
 from dataclasses import dataclass
 
@@ -43,7 +43,7 @@ class Worker:
         self.say(text, "stderr")
 
     def stopped_status(self) -> int:
-        """The exit status for the signal that any rank has had, or 0."""
+        """Returns the exit status for the signal that any rank has had, or 0."""
         number = int(max(self.world.gather_numbers([self.stop.signal_number])[0]))
         return number and 128 + number
 

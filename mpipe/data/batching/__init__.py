@@ -1,1 +1,1 @@
-"""Samples, their order, and batches."""
+"""Cuts tokens into samples, orders them and batches them."""

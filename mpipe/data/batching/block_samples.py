@@ -1,4 +1,4 @@
-"""Samples made of blocks, as fairseq makes them, and the same with earlier tokens for context."""
+"""Makes samples of blocks, as fairseq does, and adds earlier tokens to them for context."""
 
 from itertools import accumulate, takewhile
 
@@ -11,10 +11,10 @@ from mpipe.data.tokenize.dictionary import BOS, EOS, PAD
 
 
 class BlockSamples:
-    """A block's tokens are its targets, and the token before each is its input."""
+    """Makes a sample of each block. Its tokens are the targets, and the token before each is the input."""
 
     def __init__(self, stream: Stream, blocks: EvenBlocks | ItemBlocks, is_fairseq: bool, bos_target: int | None):
-        """With a `bos_target`, every sample starts with the input `<s>` and that target."""
+        """Takes a `bos_target` if every sample is to start with the input `<s>` and that target."""
         self._stream, self.blocks, self._is_fairseq = stream, blocks, is_fairseq
         self._first_input, self._first_target = ([], []) if bos_target is None else ([BOS], [bos_target])
         self._has_pads = is_fairseq and any(file.pads for file in stream.files)
@@ -44,7 +44,7 @@ class BlockSamples:
 
 
 class FromStartToken:
-    """A sample that begins with a document begins at its start token, as a prompt does, not at the end of the last."""
+    """Starts a document's first sample at its start token, as a prompt does, not at the end of the last one."""
 
     def __init__(self, samples: BlockSamples, start_id: int) -> None:
         self._samples, self._start_id, self.longest = samples, start_id, samples.longest
@@ -66,7 +66,7 @@ class FromStartToken:
 
 
 class WithContext:
-    """Before each sample come the last `window` inputs of the earlier ones, as far as `total` leaves room."""
+    """Puts before each sample the last `window` inputs of the earlier ones, as far as `total` leaves room."""
 
     def __init__(self, samples: SampleSet, window: int, total: int) -> None:
         self._samples, self._window, self._total = samples, window, total
@@ -85,7 +85,7 @@ class WithContext:
         return self._samples.scored(index)
 
     def inputs(self, index: int) -> np.ndarray:
-        """Neighbours share most of their context, so what one has read is kept for the next."""
+        """Returns a sample's inputs with their context. Neighbours share most of it, so what was read is kept."""
         length, parts, earlier = self.length(index), {}, index
         missing = length
         while missing > 0:

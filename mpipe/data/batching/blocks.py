@@ -1,4 +1,4 @@
-"""Where samples start and stop in a stream of tokens, under each of fairseq's break modes."""
+"""Finds where samples start and stop in a stream of tokens, under each of fairseq's break modes."""
 
 import json
 import math
@@ -20,7 +20,7 @@ from mpipe.utils.files import building_folder
 
 
 class EvenBlocks:
-    """Runs of `size` tokens. The last of each segment may be short."""
+    """Cuts a stream into blocks of `size` tokens. The last of each segment may be short."""
 
     def __init__(self, stream: Stream, size: int) -> None:
         self._segments, self._size = stream.segments, size
@@ -39,20 +39,20 @@ class EvenBlocks:
 
 @dataclass(frozen=True)
 class Cutting:
-    """How to make blocks of whole items."""
+    """Says how to make blocks of whole items."""
 
     mode: BreakMode
     size: int
     limit: int
     """Longer blocks are dropped."""
     end_id: int | None
-    """What ends an item where there is no index."""
+    """This id ends an item where there is no index."""
     first: int
-    """The first token that can be predicted."""
+    """This is the first token that can be predicted."""
 
 
 class ItemBlocks:
-    """Blocks of whole items. They are listed on the disk, in order and by length, and only counted in memory."""
+    """Cuts a stream into blocks of whole items, which are listed on the disk, in order and by length."""
 
     def __init__(self, stream: Stream, cutting: Cutting) -> None:
         files = [(len(file.ids), file.checksum, file.index_checksum) for file in stream.files]
@@ -62,7 +62,7 @@ class ItemBlocks:
                 _write_lists(stream, cutting, building)
         summary = json.loads((folder / "census.json").read_text())
         self.lengths: list[int] = summary["lengths"]
-        """Those that occur, ascending."""
+        """These are the lengths that occur, ascending."""
         self.counts: list[int] = summary["counts"]
         self.dropped: int = summary["dropped"]
         self.longest_dropped: int = summary["longest_dropped"]
@@ -98,7 +98,7 @@ def _write_lists(stream: Stream, cutting: Cutting, folder: Path) -> None:
 
 
 def _sort_by_length(spans: FileArray, free: dict[int, int], path: Path) -> None:
-    """A counting sort into a file. `free` has the next place for a block of each length."""
+    """Writes a counting sort to a file. `free` has the next position for a block of each length."""
     with path.open("wb") as file:
         for number, chunk in enumerate(spans.chunks()):
             lengths = chunk[1::2] - chunk[::2]
@@ -124,7 +124,7 @@ def _spans(stream: Stream, cutting: Cutting) -> Iterator[np.ndarray]:
 
 
 def _pack(start: int, ends: Iterator[int], cutting: Cutting) -> Iterator[tuple[int, int]]:
-    """As many whole items as fit, or one that does not. Under `complete_doc`, a blank line ends a block."""
+    """Yields blocks of as many items as fit, or one that does not. Under `complete_doc`, a blank line ends one."""
     stop, size, by_document = start, cutting.size, cutting.mode == "complete_doc"
     for end in ends:
         if by_document and end - stop == 1:

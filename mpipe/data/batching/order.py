@@ -1,4 +1,4 @@
-"""The order in which training reads its samples. The seed and the epoch fix it, so a position is two numbers."""
+"""Orders the samples for training. The seed and the epoch fix the order, so a position is two numbers."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -18,15 +18,15 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 @dataclass(frozen=True)
 class Position:
-    """How far training has read."""
+    """Records how far training has read."""
 
     epoch: int = 1
     offset: int = 0
-    """Samples already taken from this epoch, or batches where samples vary in length."""
+    """This counts the samples already taken from this epoch, or batches where samples vary in length."""
 
 
 class Shuffle:
-    """A new order of the samples for each epoch."""
+    """Gives the samples a new order in each epoch."""
 
     def __init__(self, samples: SampleSet, seed: int) -> None:
         self.samples, self._seed = samples, seed
@@ -35,14 +35,14 @@ class Shuffle:
         return len(self.samples)
 
     def take(self, position: Position, count: int) -> tuple[Batch, Position]:
-        """The next `count`, or what is left of the epoch, and the position after them."""
+        """Returns the next `count`, or what is left of the epoch, and the position after them."""
         end = min(position.offset + count, len(self))
         drawn = permuted(range(position.offset, end), len(self), derive_seed(self._seed, "order", position.epoch))
         following = Position(position.epoch, end) if end < len(self) else Position(position.epoch + 1)
         return Batch(self.samples, self._indices(drawn)), following
 
     def most_samples(self, count: int) -> int:
-        """That `take` can give for this `count`."""
+        """Returns the most samples that `take` can give for this `count`."""
         return min(count, len(self))
 
     def _indices(self, drawn: list[int]) -> list[int]:
@@ -50,7 +50,7 @@ class Shuffle:
 
 
 class _Run(NamedTuple):
-    """Consecutive batches of one size."""
+    """Describes consecutive batches of one size."""
 
     first_rank: int
     size: int
@@ -58,7 +58,7 @@ class _Run(NamedTuple):
 
 
 class BatchShuffle(Shuffle):
-    """fairseq's way: samples are ranked by length, with random ties, and cut into batches that epochs shuffle.
+    """Ranks samples by length, with random ties, and cuts them into batches that epochs shuffle, as fairseq does.
 
     The batches follow from how many samples have each length, so none is ever listed.
     """
@@ -80,7 +80,7 @@ class BatchShuffle(Shuffle):
         return total
 
     def _indices(self, drawn: list[int]) -> list[int]:
-        """Spread so that any stretch has its share of every batch, since replicas each take a stretch."""
+        """Returns the batches' samples, interleaved so that each replica's stretch has its share of every batch."""
         indices = [index for batch in drawn for index in self._samples_in(batch)]
         return [indices[place] for place in sorted(range(len(indices)), key=lambda place: place * _GOLDEN_RATIO % 1)]
 
@@ -112,7 +112,7 @@ class BatchShuffle(Shuffle):
             rank += run.size * run.batches
 
     def _fitting(self, rank: int, most: int, max_tokens: int | None) -> int:
-        """How many samples from `rank` on stay within `max_tokens` when padded to the last."""
+        """Returns how many samples from `rank` on stay within `max_tokens` when padded to the last."""
 
         def overflows(count: int) -> bool:
             return count * self._blocks.lengths[self._tie_at(rank + count - 1)] > (max_tokens or math.inf)

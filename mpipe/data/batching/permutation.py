@@ -1,4 +1,4 @@
-"""A random order of any number of things, in constant memory."""
+"""Computes a random order of any number of things, in constant memory."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ _ROUNDS = 6
 
 
 def permuted(places: range, size: int, seed: int) -> list[int]:
-    """What stands at these places in the permutation of `range(size)` that `seed` picks.
+    """Returns what stands at these places in the permutation of `range(size)` that `seed` picks.
 
     A resumed run relies on the result, so it must not change between releases of mpipe or numpy.
     """
@@ -33,7 +33,7 @@ def _feistel(values: np.ndarray, half: int, keys: list[int]) -> np.ndarray:
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser."""
+    """Applies SplitMix64's finaliser."""
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return values ^ values >> np.uint64(31)

@@ -8,7 +8,7 @@ _OVERLAP = 16
 
 
 def count_words(samples: SampleSet, encoder: Encoder) -> int:
-    """Runs of characters between spaces, and line ends: WikiText's count."""
+    """Counts the runs of characters between spaces, and the line ends, as WikiText does."""
 
     def words(ids: list[int]) -> int:
         text = encoder.decode(ids)

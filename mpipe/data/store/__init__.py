@@ -1,1 +1,1 @@
-"""Text and token files on the disk."""
+"""Reads text and token files on the disk."""

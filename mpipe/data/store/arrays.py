@@ -1,4 +1,4 @@
-"""Arrays that stay on the disk. A memory map would count every page it had touched as resident."""
+"""Reads arrays that stay on the disk. A memory map would count every page it had touched as resident."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from mpipe.errors import UserError
 
 CHUNK = 2**17
-"""Numbers that a pass over a file holds at a time."""
+"""A pass over a file holds this many numbers at a time."""
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class FileArray:
     dtype: str
     length: int
     offset: int = 0
-    """Bytes before the first number."""
+    """This many bytes come before the first number."""
     stamp: tuple[int, int] = field(init=False, compare=False)
-    """The file's size and the time of its last change, which every read checks."""
+    """This is the file's size and the time of its last change, which every read checks."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stamp", _stamp(self.path.stat()))

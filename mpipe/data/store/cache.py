@@ -1,4 +1,4 @@
-"""Where work on the data is kept between runs."""
+"""Keeps work on the data between runs."""
 
 import hashlib
 import json
@@ -35,7 +35,7 @@ def is_cached(folder: Path, *names: str) -> bool:
 
 
 def remembered(what: str, paths: Sequence[Path], read: Callable[[], Any]) -> Any:
-    """The JSON value that `read` finds in some files. Large ones are read again only when they have changed."""
+    """Returns the JSON value that `read` finds in some files. Large ones are read again only if they change."""
     states = [path.stat() for path in paths]
     if sum(state.st_size for state in states) < WORTH_REMEMBERING_BYTES:
         return read()

@@ -1,4 +1,4 @@
-"""`prepared.json`, which makes a folder of nanoGPT's files a prepared folder."""
+"""Defines `prepared.json`, which makes a folder of nanoGPT's files a prepared folder."""
 
 from pathlib import Path
 from typing import Literal
@@ -23,11 +23,11 @@ class Description(BaseModel):
     valid_tokens: int
     test_tokens: int = 0
     is_one_text: bool = True
-    """`val.bin` is the end of the text that `train.bin` begins, and there is no other."""
+    """If true, `val.bin` is the end of the text that `train.bin` begins, and there is no other."""
     with_item_ends: list[str] = []
-    """The subsets whose tokens have an `.ends` file beside them."""
+    """These subsets have an `.ends` file beside them."""
     source: str | None = None
-    """A digest of the text and of the choice of tokenizer."""
+    """This is a digest of the text and of the choice of tokenizer."""
 
     @property
     def stored_type(self) -> str:

@@ -1,4 +1,4 @@
-"""The `.idx` files of fairseq (mmap and legacy) and Megatron, which divide a `.bin` into items."""
+"""Reads the `.idx` files of fairseq (mmap and legacy) and Megatron, which divide a `.bin` into items."""
 
 import struct
 from dataclasses import dataclass
@@ -18,18 +18,18 @@ _FAIRSEQ_HEADER, _MEGATRON_HEADER, _LEGACY_HEADER = 26, 34, 48
 class Index:
     ids: FileArray
     sizes: FileArray
-    """Of each item, in tokens."""
+    """This has the size of each item, in tokens."""
     starts: FileArray
     is_fairseq: bool
     is_legacy: bool = False
-    """Then `ids` holds each id plus one, and `starts` counts tokens, not bytes."""
+    """If true, `ids` holds each id plus one, and `starts` counts tokens, not bytes."""
 
     @property
     def start_unit(self) -> int:
         return 1 if self.is_legacy else np.dtype(self.ids.dtype).itemsize
 
     def check(self) -> None:
-        """That the items lie end to end and fill the `.bin`, which everything else takes for granted."""
+        """Checks that the items lie end to end and fill the `.bin`, which everything else takes for granted."""
         total = 0
         for first in range(0, len(self.sizes), CHUNK):
             sizes = self.sizes.read(first, first + CHUNK).astype(np.int64)
@@ -50,7 +50,7 @@ def is_indexed(prefix: Path) -> bool:
 
 
 def read_index(prefix: Path) -> Index:
-    """Reads the header only."""
+    """Returns the index of a prefix, of which it reads only the header."""
     path, tokens = Path(f"{prefix}.idx").resolve(), Path(f"{prefix}.bin")
     if not tokens.is_file():
         raise UserError(f"{prefix}.idx has no {tokens.name} beside it. Copy both files.")

@@ -1,4 +1,4 @@
-"""Where the items of prepared text end. The ids cannot tell, since a chat model's end token also ends each turn."""
+"""Records where the items of prepared text end. Ids cannot tell, since a chat model's end token ends each turn too."""
 
 import zlib
 from bisect import bisect_right
@@ -17,7 +17,7 @@ DTYPE = "<i8"
 class SourceFile(NamedTuple):
     documents: int
     is_prose: bool
-    """It is one running text, not records. If it is too long to hold out whole, its end may be."""
+    """If true, it is one running text, not records. If it is too long to hold out whole, its end may be."""
 
 
 class WithItemEnds(NamedTuple):
@@ -38,7 +38,7 @@ def ends_path(ids: Path) -> Path:
 
 
 def write_item_ends(ids: FileArray, documents: FileArray, files: Iterable[SourceFile], end_id: int, out: Path) -> None:
-    """An item is a whole record or, in prose, the run up to an end token. `documents` has the end of each."""
+    """Writes the end of each record and, in prose, of each end token. `documents` has the end of each document."""
     first, start = 0, 0
     with out.open("wb") as file:
         for count, is_prose in (each for each in files if each.documents):

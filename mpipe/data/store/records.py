@@ -18,7 +18,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def open_text(path: Path) -> TextIO:
-    """Bad bytes are let through as surrogates, so that `check_text` can name their line."""
+    """Opens a text file. Bad bytes are let through as surrogates, so that `check_text` can name their line."""
     return path.open(encoding="utf-8-sig", errors="surrogateescape")
 
 
@@ -93,7 +93,7 @@ def _matching(names: list[str], key: str) -> list[int]:
 
 
 def _delimiter(heading: str, path: Path) -> str:
-    """Spreadsheets save CSV with semicolons in much of the world."""
+    """Returns a table's delimiter. Spreadsheets save CSV with semicolons in much of the world."""
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     return next((delimiter for delimiter in usual + _DELIMITERS if delimiter in heading), usual)
 

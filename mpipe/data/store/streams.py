@@ -1,4 +1,4 @@
-"""Token ids on the disk, whichever program wrote them."""
+"""Reads token ids on the disk, whichever program wrote them."""
 
 import zlib
 from bisect import bisect_left, bisect_right
@@ -26,9 +26,9 @@ class TokenFile:
     index_checksum: int
     pads: int
     line_ends: int
-    """How often fairseq's two ids occur, whether or not they mean that here."""
+    """These two count fairseq's `<pad>` and `</s>` ids, whether or not they mean that here."""
     ends: FileArray | None = None
-    """Where its items end, if `mpipe prepare` recorded that."""
+    """This says where its items end, if `mpipe prepare` recorded that."""
 
     @staticmethod
     def scan(source: FileArray | Index | WithItemEnds) -> "TokenFile":
@@ -72,7 +72,7 @@ def _scan(array: FileArray, index: Index | None) -> list[int]:
 
 
 class Stream:
-    """The tokens of some files, end to end."""
+    """Reads the tokens of some files, end to end."""
 
     def __init__(self, files: Sequence[TokenFile]) -> None:
         self.files = tuple(files)
@@ -99,11 +99,11 @@ class Stream:
 
     @property
     def segments(self) -> list[tuple[int, int]]:
-        """The runs that no sample may straddle. fairseq cuts each of its numbered files separately."""
+        """Returns the runs that no sample may straddle. fairseq cuts each of its numbered files separately."""
         return list(pairwise(self._edges)) if self.is_indexed else [(0, len(self))]
 
     def item_ends(self, segment: int, end_id: int | None) -> Iterator[np.ndarray]:
-        """Where a segment's items end, a chunk at a time: as an index or a list says, or else after each `end_id`."""
+        """Yields a segment's item ends in chunks: as an index or a list says, or else after each `end_id`."""
         start, stop = self.segments[segment]
         if index := self.files[segment].index:
             for sizes in index.sizes.chunks():
@@ -121,7 +121,7 @@ class Stream:
             yield np.array([stop])
 
     def follows_an_open_item(self, position: int) -> bool:
-        """Whether an item starts here, in a file whose items do not simply end at each `</s>`."""
+        """Returns whether an item starts here, in a file whose items do not simply end at each `</s>`."""
         file, first = self._file_at(position)
         if file.index is None or file.line_ends == len(file.index.sizes):
             return False
@@ -156,14 +156,14 @@ class Subset:
 @dataclass(frozen=True)
 class Corpus:
     subsets: Mapping[str, Subset]
-    """By use: `train` and perhaps `valid` for training, or `eval`."""
+    """The keys are uses: `train` and perhaps `valid` for training, or `eval`."""
     tokenizer: Tokenizer | None
     vocab_size: int
-    """The tokenizer's, or just enough for the ids where there is none."""
+    """This is the tokenizer's size, or just enough for the ids where there is none."""
     end_id: int | None = None
-    """What ends a document in these ids, which may have been made by other rules than the run's tokenizer has."""
+    """This ends a document in these ids, which may have been made by other rules than the run's tokenizer has."""
     start_id: int | None = None
-    """What starts each document, if mpipe put it there."""
+    """This starts each document, if mpipe put it there."""
 
     @property
     def train(self) -> Subset:
@@ -175,7 +175,7 @@ class Corpus:
 
     @property
     def is_fairseq(self) -> bool:
-        """Then `</s>` comes before the first token, and `<pad>` is never a target."""
+        """Returns whether the ids are fairseq's. Then `</s>` comes first, and `<pad>` is never a target."""
         return self.tokenizer is not None and self.tokenizer.is_dictionary
 
     def largest_id(self) -> tuple[int, TokenFile]:

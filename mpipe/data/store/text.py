@@ -1,4 +1,4 @@
-"""Text to train on: a file, JSON Lines, a table, or a folder of them. It is read in passages, whatever its size."""
+"""Reads the text to train on in passages, whatever its size: a file, JSON Lines, a table, or a folder of them."""
 
 import hashlib
 import os
@@ -34,11 +34,11 @@ _SUBSETS = {
 Progress = Callable[[float], None]
 Kind = Literal["prose", "json", "table"]
 Passages = Iterator[str | None]
-"""Pieces of text, cut anywhere. None ends a document: it follows each record, and separates files of prose."""
+"""Passages are text, cut anywhere. None ends a document: it follows each record, and separates files of prose."""
 
 
 def subset_named_in(name: str) -> str | None:
-    """`valid` for `wiki.valid.raw` or `fineweb_val_000000`."""
+    """Returns the subset that a name mentions, such as `valid` for `wiki.valid.raw` or `fineweb_val_000000`."""
     return next((_SUBSETS[word] for word in re.findall("[a-z]+", name.lower())[::-1] if word in _SUBSETS), None)
 
 
@@ -47,14 +47,14 @@ class Text:
     path: Path | None
     """None is the built-in sample: the reference prose of Python's own `help()`."""
     key: str = "text"
-    """The field of a JSON line, or the column of a table, that holds its document."""
+    """This is the field of a JSON line, or the column of a table, that holds its document."""
 
     def __str__(self) -> str:
         return str(self.path or "the built-in sample text")
 
     @cached_property
     def files(self) -> dict[str, list[Path]]:
-        """By subset. All are `train`, unless a folder's names tell training data from other data."""
+        """Returns the files by subset. All are `train`, unless their names tell training data from other data."""
         if self.path is None:
             return {"train": []}
         found = [path for path in self._listing if self._is_read(path)] if self.path.is_dir() else [self.path]
@@ -134,7 +134,7 @@ class Text:
         return "json" if suffix in (*JSON_SUFFIXES, ".json") else "table" if suffix in _TABLE_SUFFIXES else "prose"
 
     def _is_read(self, path: Path) -> bool:
-        """Whether a file of the folder is data. A link that leads nowhere is, so that reading it says so."""
+        """Returns whether a file of the folder is data. A link that leads nowhere is, so that reading it says so."""
         if path.name == "dict.txt" or (path.parent == self.path and path.stem.lower() in _ABOUT_THE_FOLDER):
             return False
         if path.exists() and not path.is_file():
@@ -173,7 +173,7 @@ class Text:
 
     @cached_property
     def _listing(self) -> list[Path]:
-        """Linked folders are followed, and each is read once however many links lead to it."""
+        """Returns the folder's files. Linked folders are followed, each once however many links lead to it."""
         if self.path is None or not self.path.is_dir():
             return []
         found, seen, roots = list[Path](), set[Path](), [self.path]

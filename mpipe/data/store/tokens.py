@@ -21,7 +21,7 @@ from mpipe.data.tokenize.tokenizer import DICTIONARY_FILE, Tokenizer, find_token
 from mpipe.errors import UserError
 
 WHOLE = "*"
-"""In place of a subset's name: all of one file, or of a text with its held-out end. Otherwise `valid`."""
+"""As a subset's name, this means all of one file, or of a text with its held-out end. Otherwise it is `valid`."""
 
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_HEADER = 1024
@@ -30,7 +30,7 @@ _Subsets = dict[str, list[Callable[[], FileArray | Index | WithItemEnds]]]
 
 @dataclass(frozen=True)
 class TokenData:
-    """Folders, files or prefixes. There are several only for fairseq's shards."""
+    """Names token data by folders, files or prefixes. There are several only for fairseq's shards."""
 
     paths: tuple[Path, ...]
 
@@ -40,7 +40,7 @@ class TokenData:
 
 @dataclass(frozen=True)
 class _Contents:
-    """What one path holds. No file is opened until its subset is wanted."""
+    """Lists what one path holds. No file is opened until its subset is wanted."""
 
     subsets: _Subsets
     tokenizer: Tokenizer | None = None
@@ -48,7 +48,7 @@ class _Contents:
 
 
 def locate_data(setting: str | None, text_key: str = "text") -> Text | TokenData:
-    """The `data=` setting as text or as token ids. Reads nothing."""
+    """Returns the `data=` setting as text or as token ids. It reads nothing."""
     if setting is None:
         return Text(None)
     parts = [setting] if os.path.exists(os.path.expanduser(setting)) else setting.split(":")
@@ -77,7 +77,7 @@ def dictionary_of(data: Text | TokenData) -> Tokenizer | None:
 
 
 def open_corpus(data: TokenData | Path, wanted: Mapping[str, str] | None = None) -> Corpus:
-    """`wanted` names the subset for each use. Only a validation subset called `valid` may be missing."""
+    """Opens the subset that `wanted` names for each use. Only a validation subset called `valid` may be missing."""
     data = data if isinstance(data, TokenData) else TokenData((data,))
     shards, subsets = [_list(path) for path in data.paths], {}
     for use, name in (wanted or {"train": "train", "valid": "valid"}).items():
@@ -123,7 +123,7 @@ def _open(path: Path, contents: _Contents, name: str, with_numbered: bool) -> St
 
 
 def _indexes(folder: Path) -> list[Path]:
-    """Their prefixes. Hidden files, such as the `._train.idx` that macOS leaves in archives, are not data."""
+    """Returns the prefixes of a folder's indexes. Hidden files, such as macOS's `._train.idx`, are not data."""
     return sorted(path.with_suffix("") for path in folder.glob("[!.]*.idx"))
 
 
@@ -165,7 +165,7 @@ def _list_indexed(folder: Path, prefixes: list[Path]) -> _Contents:
 
 
 def _list_file(path: Path) -> _Contents:
-    """One file is the training data. A `train.bin` of bare ids brings its folder's `val.bin` along."""
+    """Lists one file as the training data. A `train.bin` of bare ids brings its folder's `val.bin` along."""
     prefix, folder = path.with_suffix("") if path.suffix in (".bin", ".idx") else path, path.parent
     if is_indexed(prefix):
         has_dictionary = read_index(prefix).is_fairseq and (folder / DICTIONARY_FILE).is_file()
@@ -181,7 +181,7 @@ def _list_file(path: Path) -> _Contents:
 
 
 def _bare_ids(path: Path) -> FileArray:
-    """An llm.c shard, or else nanoGPT's 16-bit ids."""
+    """Opens an llm.c shard, or else nanoGPT's 16-bit ids."""
     with path.open("rb") as file:
         magic, version, tokens = struct.unpack("<3i", file.read(12).ljust(12, b"\0"))
     if magic not in {known for known, _ in _LLM_C_TYPES}:
@@ -199,7 +199,7 @@ def _bare_ids(path: Path) -> FileArray:
 
 
 def _looks_32_bit(path: Path) -> bool:
-    """Read in halves, ids below 2**18 make every second half tiny. Real 16-bit ids never alternate like that."""
+    """Returns whether every second 16-bit half is tiny, as with 32-bit ids below 2**18 and never with 16-bit ones."""
     halves = np.fromfile(path, "<u2", 2**16)
     return path.stat().st_size % 4 == 0 and len(halves) >= 64 and halves[1::2].max() < 4 and halves[0::2].max() >= 256
 

@@ -1,1 +1,1 @@
-"""Tokenizers, and turning text into token files."""
+"""Loads tokenizers, and turns text into token files."""

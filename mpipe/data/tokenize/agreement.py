@@ -15,7 +15,7 @@ _SHOWN_TOKENS = 24
 
 
 def with_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None, data: str, say: Say) -> Corpus:
-    """Token data under the run's `tokenizer`, which must know every token of the data's own by the same id."""
+    """Returns the data under the run's `tokenizer`, which must know every token of the data's own by the same id."""
     if tokenizer is None:
         return corpus
     ours = tokenizer.encoder()
@@ -50,7 +50,7 @@ def with_tokenizer(corpus: Corpus, tokenizer: Tokenizer | None, data: str, say: 
 
 
 def check_bare_ids(corpus: Corpus, tokenizer: Tokenizer, data: str, say: Say) -> None:
-    """For token files that bring no tokenizer. Where nothing tells whose ids they are, the user is shown some."""
+    """Checks token files that bring no tokenizer. Where nothing tells whose ids they are, the user is shown some."""
     encoder, first = tokenizer.encoder(), next(iter(corpus.subsets.values()))
     if (path := first.files[0].ids.path.with_name(_NANOGPT_VOCABULARY)).is_file():
         for index, token in _nanogpt_tokens(path).items():
@@ -64,7 +64,7 @@ def check_bare_ids(corpus: Corpus, tokenizer: Tokenizer, data: str, say: Say) ->
 
 
 def check_extends(tokenizer: Tokenizer, own: Tokenizer, name: str, model: str) -> None:
-    """A model's tokenizer may be replaced by one that adds tokens, or renames those that were set aside for it."""
+    """Checks that a model's new tokenizer only adds tokens, or renames those that were set aside for it."""
     ours, theirs = tokenizer.encoder(), own.encoder()
     if moved := sorted(_moved_tokens(theirs, ours) - theirs.added_ids):
         raise UserError(
@@ -75,7 +75,7 @@ def check_extends(tokenizer: Tokenizer, own: Tokenizer, name: str, model: str) -
 
 
 def check_dictionary_size(tokenizer: Tokenizer, rows: int, may_be_padded: bool, model: str) -> None:
-    """A fairseq checkpoint records nothing of its dictionary but the size."""
+    """Checks a dictionary's size, which is all that a fairseq checkpoint records of it."""
     size = tokenizer.encoder().vocab_size
     if size > rows or (size < rows and not may_be_padded):
         raise UserError(
@@ -85,7 +85,7 @@ def check_dictionary_size(tokenizer: Tokenizer, rows: int, may_be_padded: bool, 
 
 
 def _moved_tokens(old: Encoder, new: Encoder) -> set[int]:
-    """The ids that mean something else to `new`, or nothing. An export spells the end of a line in its own way."""
+    """Returns the ids that mean something else to `new`, or nothing. An export may respell the end of a line."""
     moved = {index for token, index in old.vocabulary.items() if new.vocabulary.get(token) != index}
     is_respelt = (old.ends_every_line or new.ends_every_line) and old.end_id == new.end_id
     return {index for index in moved if not (is_respelt and index == old.end_id)}

@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_REPORTS = 0.1
 
 
 def run_in_child(work: Callable[[Progress], T], progress: Progress) -> T:
-    """`work` and its result must pickle. Its `UserError` is raised here."""
+    """Returns the result of `work`, or raises its `UserError`. Both `work` and the result must pickle."""
     home = str(Path(__file__).parents[3])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))}
     command = [sys.executable, "-P", "-m", __name__]
@@ -58,7 +58,7 @@ def throttled(progress: Progress, seconds: float) -> Progress:
 
 
 def _launchers_cores() -> set[int] | None:
-    """A worker may be pinned to a few cores, while the other workers only wait for it."""
+    """Returns the launcher's cores. A worker may be pinned to a few, while the other workers only wait for it."""
     with suppress(AttributeError, OSError):
         if "LOCAL_WORLD_SIZE" in os.environ:
             return os.sched_getaffinity(os.getppid())

@@ -1,4 +1,4 @@
-"""fairseq's `dict.txt`."""
+"""Reads fairseq's `dict.txt`."""
 
 import re
 from io import StringIO
@@ -11,7 +11,7 @@ _LINE = re.compile(r"(.*?\S|\s)[ \t]+-?\d+( #fairseq:overwrite)?")
 
 
 def read_symbols(content: bytes, name: str) -> list[str]:
-    """Every symbol, by id."""
+    """Returns every symbol, by id."""
     try:
         lines = StringIO(content.decode("utf-8-sig"), newline=None)
     except UnicodeDecodeError as error:
@@ -36,7 +36,7 @@ def read_symbols(content: bytes, name: str) -> list[str]:
 
 
 def ordinary(symbols: list[str]) -> list[str]:
-    """Without the special symbols, and the fillers that round the size up."""
+    """Returns the symbols without the special ones, and without the fillers that round the size up."""
     size = len(symbols)
     while re.fullmatch(r"madeupword\d+|<mask>", symbols[size - 1]):
         size -= 1

@@ -22,7 +22,7 @@ _TAIL_TOKENS = 8
 def encode_subset(
     text: Text, subset: str, tokenizer: Tokenizer, path: Path, dtype: str, progress: Progress, valid: Path | None
 ) -> bool:
-    """Moves a part of the ids to `valid`, if that is given. Returns whether the two files, end to end, are the text."""
+    """Writes a subset's ids, some to `valid` if given. Returns whether the two files, end to end, are the text."""
     encoder, sources = tokenizer.encoder(), list[SourceFile]()
 
     def passages() -> Iterator[str | None]:
@@ -62,7 +62,7 @@ def encode_subset(
 
 
 def with_special_tokens(encoder: Encoder, pieces: Iterable[list[int] | None]) -> Iterator[list[int] | None]:
-    """None ends a document. A text that no None follows gets only what the tokenizer itself would add."""
+    """Yields the pieces with special tokens. None ends a document; an unended text gets only the tokenizer's own."""
     tail: list[int] = []
     for ids in pieces:
         if ids is None:

@@ -1,4 +1,4 @@
-"""Text to ids and back, for each kind of tokenizer."""
+"""Converts text to ids and back, for each kind of tokenizer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,20 +11,20 @@ from mpipe.errors import UserError
 class Encoder(ABC):
     vocabulary: dict[str, int]
     end_id: int | None
-    """Ends a text or, in fairseq's and SentencePiece's vocabularies, every line."""
+    """This id ends a text or, in fairseq's and SentencePiece's vocabularies, every line."""
     ends_every_line = False
     knows_words = True
-    """Whether `decode` gives the text itself."""
+    """This says whether `decode` gives the text itself."""
     added_ids: frozenset[int] = frozenset()
-    """The tokens that were added to the learnt vocabulary, such as special and reserved ones."""
+    """These tokens were added to the learnt vocabulary, such as special and reserved ones."""
 
     def __init__(self) -> None:
         self.start_ids: list[int] = []
-        """What the tokenizer puts before a text."""
+        """The tokenizer puts these before a text."""
         self.closing_ids: list[int] = []
-        """What it puts after one."""
+        """It puts these after one."""
         self.named_ids: dict[str, int] = {}
-        """By role, such as `pad`, the special tokens that the kind of file itself names."""
+        """These are the special tokens that the kind of file itself names, by role, such as `pad`."""
 
     @property
     def vocab_size(self) -> int:
@@ -49,7 +49,7 @@ class Encoder(ABC):
         return self.closing_ids if self.end_id in self.closing_ids else [*self.closing_ids, self.end_id]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """With whatever the model expects before a text. Never empty."""
+        """Returns a prompt's ids, never none, with whatever the model expects before a text."""
         if ids := self._encode_prompt(text):
             return ids
         if self.end_id is None:
@@ -57,16 +57,16 @@ class Encoder(ABC):
         return [self.end_id]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """`end_id` is a line break. Other special ids, and those beyond the vocabulary, are nothing."""
+        """Returns the text, with a line break for `end_id`. Other special ids and unknown ones give nothing."""
         runs = ((is_end, list(run)) for is_end, run in groupby(ids, lambda token: token == self.end_id))
         return "".join("\n" * len(run) if is_end else self._decode(run) for is_end, run in runs)
 
     def symbols(self, lines: list[str]) -> list[list[str]]:
-        """What a fairseq dictionary lists for these lines, if they were split by this tokenizer."""
+        """Returns what a fairseq dictionary lists for these lines, if they were split by this tokenizer."""
         return [list(map(str, ids)) for ids in self.encode_each(lines)]
 
     def spell(self, symbols: list[str]) -> str:
-        """The reverse of `symbols`."""
+        """Returns the text that `symbols` split."""
         return self._decode([int(symbol) for symbol in symbols if symbol.isdecimal()])
 
     def _encode_prompt(self, text: str) -> list[int]:
@@ -100,7 +100,7 @@ class HuggingFace(Encoder):
 
 
 class _ByLines(Encoder):
-    """As in fairseq, `</s>` stands for the end of each line, and so comes before a prompt."""
+    """Encodes line by line. As in fairseq, `</s>` stands for the end of each line, and so comes before a prompt."""
 
     ends_every_line = True
 

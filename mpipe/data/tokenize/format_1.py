@@ -1,4 +1,4 @@
-"""How format 1 turned text into ids. A run that was started on those ids needs exactly the same ones to resume.
+"""Turns text into ids as format 1 did. A run that was started on those ids needs exactly the same ones to resume.
 
 Nothing here may change, and nothing new is prepared this way: it adds no start token, cuts change its ids, it reads a
 table as prose, and it holds out the last tokens of the last file.
@@ -57,7 +57,7 @@ class Format1Text(Text):
 def encode_subset(
     text: Text, subset: str, tokenizer: Tokenizer, path: Path, dtype: str, progress: Progress, valid: Path | None
 ) -> bool:
-    """The counterpart of today's function of this name."""
+    """Writes a subset's ids as format 1 did, with the arguments of `encode_text.encode_subset`."""
     encoder, last = tokenizer.encoder(), EOS
     end = encoder.encode_each(["\n\n"])[0] if encoder.end_id is None else [encoder.end_id]
     with path.open("w+b") as file:

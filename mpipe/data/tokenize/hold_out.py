@@ -21,7 +21,7 @@ class _Span(NamedTuple):
     start: int
     stop: int
     is_cut: bool = False
-    """It starts inside a document."""
+    """If true, it starts inside a document."""
 
 
 def valid_tokens(total: int) -> int:
@@ -56,7 +56,7 @@ def hold_out(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encod
 
 
 def _divide_item_ends(ids: FileArray, spans: list[_Span], is_tail: bool, encoder: Encoder, valid: Path) -> None:
-    """Moves them as `hold_out` moves the tokens."""
+    """Moves the item ends as `hold_out` moves the tokens."""
     ends = FileArray.whole(ends_path(ids.path).rename(ids.path.with_suffix(".whole")), DTYPE)
     start = kept = held = 0
     with ends_path(ids.path).open("wb") as train, ends_path(valid).open("wb") as other:
@@ -73,7 +73,7 @@ def _divide_item_ends(ids: FileArray, spans: list[_Span], is_tail: bool, encoder
 
 
 def _spans(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encoder: Encoder) -> Iterator[_Span]:
-    """Each file gives its last documents. What it gives too little or too much is made up by the next."""
+    """Yields the last documents of each file. What one gives too little or too much is made up by the next."""
     wanted, held, start, first = valid_tokens(len(ids)), 0, 0, 0
     for documents, is_prose in (file for file in files if file.documents):
         last = first + documents - 1
@@ -93,7 +93,7 @@ def _spans(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encoder
 
 
 def _break_near(ids: FileArray, target: int, earliest: int, latest: int, encoder: Encoder) -> int:
-    """The best place near the target to cut prose: after an end token, or else a blank line, or else any line."""
+    """Returns where to cut prose near the target: after an end token, or else a blank line, or else any line."""
     target = min(max(target, earliest), latest)
     reach = max((latest - target) // 4, _LONG_LINE_TOKENS)
     first, last = max(target - reach, earliest), min(target + reach, latest)
@@ -112,7 +112,7 @@ def _break_near(ids: FileArray, target: int, earliest: int, latest: int, encoder
 
 
 def _shortest_document(ends: FileArray) -> list[_Span]:
-    """For data of a few long records, none of which is cut. A single one leaves nothing to validate on."""
+    """Returns the shortest of a few long records, none of which is cut. A single one leaves no validation data."""
     shortest, start, count = _Span(0, _LONGEST_LONE_DOCUMENT + 1), 0, 0
     for stop in (end for chunk in ends.chunks() for end in chunk.tolist()):
         if stop - start >= 2:

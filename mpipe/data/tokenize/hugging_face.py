@@ -19,14 +19,14 @@ _SMALL_FILES = ("merges.txt", "special_tokens_map.json", "added_tokens.json", CO
 
 
 class Published(NamedTuple):
-    """A tokenizer as `transformers` understands it."""
+    """Holds a tokenizer as `transformers` understands it."""
 
     content: bytes
-    """The `tokenizer.json` that it really runs. A tokenizer's class may rebuild the one in the folder."""
+    """This is the `tokenizer.json` that it really runs. Its class may rebuild the one in the folder."""
     end_id: int | None
     splits_special_tokens: bool
     companions: tuple[tuple[str, bytes], ...]
-    """The other files that it saves, by name: the special tokens, the settings and the chat templates."""
+    """These are the other files that it saves, by name: the special tokens, the settings and the chat templates."""
 
 
 def read_repository(name: str, say: Say) -> Published | None:
@@ -104,7 +104,7 @@ def _read(name: str, source: str, has_settings: bool, is_cached: bool = True) ->
 
 
 def _take_roles_from_the_model(tokenizer: "PreTrainedTokenizerBase", repository: Repository) -> None:
-    """A `config.json` names the special tokens too. Its ids may be mere defaults, so ordinary tokens do not count."""
+    """Takes missing special tokens from `config.json`. Its ids may be defaults, so ordinary tokens do not count."""
     config = repository.json(CONFIG_FILE) or {}
     for role in ("bos_token", "eos_token"):
         ids = config.get(f"{role}_id")

@@ -27,7 +27,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 def prepare_cached(text: Text, tokenizer: Tokenizer | int, say: Say, holds_out: bool = True) -> Path:
-    """The prepared folder for a text. A number in place of a tokenizer trains one of that size."""
+    """Returns the prepared folder for a text. A number in place of a tokenizer trains one of that size."""
     root = cache_entry("text", type(text).__name__, text.digest())
     _mention_skipped(text, say)
     if isinstance(tokenizer, int):
@@ -51,7 +51,7 @@ def prepare_cached(text: Text, tokenizer: Tokenizer | int, say: Say, holds_out: 
 
 
 def prepare_folder(text: Text | TokenData, tokenizer: Tokenizer | int, out: Path, say: Say) -> None:
-    """The same into a folder of the user's choice."""
+    """Prepares a text into a folder of the user's choice."""
     if isinstance(text, TokenData):
         raise UserError(f"{text} already holds token ids. Train on it with data={text}.")
     source = _source(text, tokenizer if isinstance(tokenizer, int) else tokenizer.digest)
@@ -144,7 +144,7 @@ def write_prepared(
 
 @contextmanager
 def _progress_bar(label: str, say: Say) -> Iterator[Progress]:
-    """A bar on a terminal, and now and then a line anywhere else."""
+    """Shows a bar on a terminal, and now and then a line anywhere else."""
     if sys.stderr.isatty():
         from rich import console, progress
 

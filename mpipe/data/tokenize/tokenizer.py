@@ -1,4 +1,4 @@
-"""SentencePiece models, Hugging Face tokenizers and fairseq dictionaries as files, and where they are found."""
+"""Finds and loads SentencePiece models, Hugging Face tokenizers and fairseq dictionaries."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -21,11 +21,11 @@ _BY_SUFFIX = {".model": SENTENCEPIECE_FILE, ".json": HUGGING_FACE_FILE, ".txt": 
 _FORMAT_1_END_TOKENS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
 
 RelativeName = Annotated[str, Field(pattern=r"^(\w+/)?\w[\w .-]*$")]
-"""The name of a file in a folder, or in one just below it."""
+"""This is the name of a file in a folder, or in one just below it."""
 
 
 class _Record(BaseModel):
-    """What `transformers` made of a tokenizer, kept so that no later release of it can change a run's ids."""
+    """Records what `transformers` made of a tokenizer, so that no later release of it can change a run's ids."""
 
     end_id: NonNegativeInt | None
     splits_special_tokens: bool
@@ -34,7 +34,7 @@ class _Record(BaseModel):
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """The bytes of a tokenizer's files, which travel with prepared data and checkpoints."""
+    """Holds the bytes of a tokenizer's files, which travel with prepared data and checkpoints."""
 
     filename: str
     content: bytes
@@ -43,7 +43,7 @@ class Tokenizer:
     splits_special_tokens: bool = False
     companions: tuple[tuple[str, bytes], ...] = ()
     bpe: "Tokenizer | None" = None
-    """Splits text into a dictionary's symbols. It does not travel: the `bpe` setting names it."""
+    """This splits text into a dictionary's symbols. It is not saved: the `bpe` setting names it."""
 
     @property
     def is_dictionary(self) -> bool:
@@ -55,7 +55,7 @@ class Tokenizer:
 
     @property
     def digest(self) -> str:
-        """Of all that decides the ids of a text."""
+        """Returns a digest of all that decides the ids of a text."""
         rules = f"{self.end_id} {self.splits_special_tokens}".encode() if self.is_hugging_face else b""
         return hashlib.sha256(self.content + rules + (self.bpe.content if self.bpe else b"")).hexdigest()
 
@@ -81,7 +81,7 @@ class Tokenizer:
         return SentencePiece(self.content)
 
     def as_in_format_1(self) -> "Tokenizer":
-        """Format 1 recorded no end token, and ended documents with the first of a few names that it found."""
+        """Returns it with format 1's end token, which was not recorded: the first found of a few usual names."""
         if not self.is_hugging_face:
             return self
         vocabulary = self.encoder().vocabulary
@@ -90,7 +90,7 @@ class Tokenizer:
 
 
 def load_tokenizer(name: str, say: Say = warn) -> Tokenizer:
-    """The `tokenizer=` setting: a file, a folder or a Hugging Face name."""
+    """Loads what the `tokenizer=` setting names: a file, a folder or a Hugging Face name."""
     path = Path(name).expanduser()
     if path.is_file():
         filename = _BY_SUFFIX.get(path.suffix.lower(), SENTENCEPIECE_FILE)
@@ -108,7 +108,7 @@ def load_tokenizer(name: str, say: Say = warn) -> Tokenizer:
 
 
 def find_tokenizer(name: str, say: Say = warn) -> Tokenizer | None:
-    """The tokenizer in a folder or a Hugging Face repository, if it has one."""
+    """Returns the tokenizer in a folder or a Hugging Face repository, if it has one."""
     folder = Path(name).expanduser()
     # A dictionary comes first: beside it, any other tokenizer is only its BPE and has other ids.
     for filename in (DICTIONARY_FILE, SENTENCEPIECE_FILE):
@@ -121,7 +121,7 @@ def find_tokenizer(name: str, say: Say = warn) -> Tokenizer | None:
 
 
 def _stored(folder: Path) -> Tokenizer | None:
-    """The Hugging Face tokenizer that mpipe put into a checkpoint or a prepared folder, exactly as it was."""
+    """Returns the Hugging Face tokenizer that mpipe put into a checkpoint or a prepared folder, exactly as it was."""
     if not (path := folder / HUGGING_FACE_FILE).is_file():
         return None
     if (folder / RECORD_FILE).is_file():

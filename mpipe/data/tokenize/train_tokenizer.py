@@ -19,7 +19,7 @@ SPACE_MARK, MARK_STAND_IN = "\u2581", "\ufdd0"
 
 
 def sample_and_train(text: Text, vocab_size: int, progress: Progress) -> Tokenizer:
-    """At most `vocab_size` pieces, learnt from an even sample of the text."""
+    """Returns a tokenizer of at most `vocab_size` pieces, learnt from an even sample of the text."""
     if vocab_size < SMALLEST_VOCABULARY:
         raise UserError(
             f"A tokenizer needs {SMALLEST_VOCABULARY} pieces or more to spell any text, not {vocab_size}. "
@@ -68,7 +68,7 @@ def _train(lines: list[str], vocab_size: int) -> bytes:
 
 
 def _even_sample(text: Text, progress: Progress) -> str:
-    """Every passage, or every second, fourth and so on, as soon as there are too many."""
+    """Returns every passage, or every second, fourth and so on, as soon as there are too many."""
     kept: list[str] = []
     stride, characters = 1, 0
     for number, passage in enumerate(filter(None, text.passages("train", progress))):

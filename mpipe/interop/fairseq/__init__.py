@@ -1,1 +1,1 @@
-"""The checkpoints of fairseq."""
+"""Reads the checkpoints of fairseq."""

@@ -1,4 +1,4 @@
-"""fairseq's language models, in one `.pt` file or in the parts of a model-parallel run."""
+"""Reads fairseq's language models, in one `.pt` file or in the parts of a model-parallel run."""
 
 import re
 from argparse import Namespace
@@ -45,7 +45,7 @@ _UNSUPPORTED = (
 
 
 class _Options(BaseModel):
-    """With the values that fairseq assumes for a file older than the option."""
+    """Holds a checkpoint's options, with the values that fairseq assumes for a file older than the option."""
 
     decoder_layers: Layers
     decoder_embed_dim: Count
@@ -81,7 +81,7 @@ class FairseqCheckpoint:
 
     @staticmethod
     def find(name: str) -> "FairseqCheckpoint | None":
-        """None unless `name` is a `.pt` file, a model whose parts are, or a folder of these."""
+        """Opens a `.pt` file, a model whose parts are such, or a folder of these. Any other name gives None."""
         path = Path(name).expanduser()
         model = _model_in(path) if path.is_dir() else path if path.suffix == ".pt" or path.is_file() else None
         return _open(_parts_of(model)) if model else None

@@ -1,1 +1,1 @@
-"""The files of Hugging Face models."""
+"""Reads and writes the files of Hugging Face models."""

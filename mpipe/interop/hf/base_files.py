@@ -1,4 +1,4 @@
-"""What a published model brings beside its weights and tokenizer. Every checkpoint of a fine-tune carries it on."""
+"""Holds what a published model brings beside its weights and tokenizer, which a fine-tune's checkpoints carry on."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ _LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.
 
 class BaseFiles(BaseModel, frozen=True):
     config: dict[str, Any] = {}
-    """Empty for a model that did not come from `transformers`."""
+    """This is empty for a model that did not come from `transformers`."""
     generation_config: dict[str, Any] = {}
     licences: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str] = {}
 

@@ -1,4 +1,4 @@
-"""`config.json`, which `transformers` reads and writes, and what it means to mpipe."""
+"""Converts between mpipe's architectures and the `config.json` that `transformers` reads and writes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,7 +30,7 @@ FAMILIES: dict[str, type[Config]] = {
 
 
 class _Depth(BaseModel):
-    """`transformers` makes lists of these lengths, so they are checked before it sees them."""
+    """Checks the numbers of layers before `transformers` makes lists of those lengths."""
 
     num_hidden_layers: Layers = 1
     attention_types: list[tuple[list[str], Layers]] | None = None
@@ -90,7 +90,7 @@ def options_of(config: "PreTrainedConfig") -> Config:
 
 
 def config_for(architecture: Architecture, base: dict[str, Any]) -> "PreTrainedConfig | None":
-    """The `base` config with what has changed, or else that of the first model type that computes the same."""
+    """Returns the `base` config with what has changed, or else one of the first type that computes the same."""
     documents = [_document(model_type, architecture) for model_type in FAMILIES]
     with suppress(ValueError, KeyError):
         model_type = base["model_type"]
@@ -116,7 +116,7 @@ def to_document(config: "PreTrainedConfig") -> dict[str, Any]:
 
 
 def mathematics(architecture: Architecture) -> Architecture:
-    """In one spelling, and without what only training depends on."""
+    """Returns the architecture in one spelling, and without what only training depends on."""
     windows = tuple(map(architecture.window, range(architecture.layers)))
     spelled = replace(architecture, windows=windows, head_size=architecture.head_dim)
     return replace(spelled, init="gpt2", dropout=0.0, attention_dropout=0.0, activation_dropout=0.0)

@@ -1,4 +1,4 @@
-"""What every model type of `transformers` has to tell mpipe."""
+"""Defines what every model type of `transformers` has to tell mpipe."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -31,7 +31,7 @@ def activation_name(activation: Activation) -> str:
 
 
 class Config(BaseModel):
-    """The options that change the mathematics, as a config object of `transformers` has them.
+    """Holds the options that change the mathematics, as a config object of `transformers` has them.
 
     An option that mpipe lacks is a field that takes only its usual value, so that it is refused by name.
     """
@@ -40,7 +40,7 @@ class Config(BaseModel):
 
     class_name: ClassVar[str]
     prefix: ClassVar[str]
-    """Of every key but the head's. Files that were saved without a head lack it."""
+    """This starts every key but the head's. Files that were saved without a head lack it."""
     naming: ClassVar[Naming]
     sizes: ClassVar[tuple[str, ...]] = ()
     """Every real config of the type has these keys. Without them, `transformers` would assume some other model."""
@@ -50,7 +50,7 @@ class Config(BaseModel):
     is_causal: Literal[True] = True
     attention_chunk_size: None = None
     transformers_weights: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
-    """The file that holds the weights, if it has not the usual name."""
+    """This file holds the weights, if they are not under the usual name."""
     quantization_config: None = None
     auto_map: dict[str, Any] = {}
 
@@ -77,5 +77,5 @@ class Config(BaseModel):
 
     @classmethod
     def document(cls, architecture: Architecture) -> dict[str, Any]:
-        """The nearest config of this type. Reading it back tells whether it is the same model."""
+        """Returns the nearest config of this type. Reading it back tells whether it is the same model."""
         raise NotImplementedError

@@ -13,7 +13,7 @@ from mpipe.model.spec import TOKEN_TABLE, TensorSpec, unit_tensors
 
 
 def folded_architecture(architecture: Architecture, length: int) -> Architecture:
-    """Sinusoidal positions become a table of `length` rows."""
+    """Returns the architecture with GPT-2's embedding. Sinusoidal positions become a table of `length` rows."""
     plain = replace(architecture, first_position=0, scale_embedding=False)
     if architecture.learned_positions or architecture.rotary:
         return plain
@@ -22,7 +22,7 @@ def folded_architecture(architecture: Architecture, length: int) -> Architecture
 
 @dataclass(frozen=True)
 class Folded:
-    """The weights of `folded_architecture(architecture)` that compute what `architecture` does."""
+    """Reads the weights of `folded_architecture(architecture)` that compute what `architecture` does."""
 
     source: WeightSource
     architecture: Architecture

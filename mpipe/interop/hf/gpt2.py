@@ -1,4 +1,4 @@
-"""OpenAI's GPT-2 as `transformers` stores it."""
+"""Describes OpenAI's GPT-2 as `transformers` stores it."""
 
 from dataclasses import replace
 from typing import Any, Literal

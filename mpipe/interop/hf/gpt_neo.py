@@ -1,4 +1,4 @@
-"""EleutherAI's GPT-Neo as `transformers` stores it."""
+"""Describes EleutherAI's GPT-Neo as `transformers` stores it."""
 
 from dataclasses import replace
 from typing import Any, Literal

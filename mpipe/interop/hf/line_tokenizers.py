@@ -1,4 +1,4 @@
-"""SentencePiece models and fairseq dictionaries as `tokenizers` objects. In both, `</s>` ends each line.
+"""Converts SentencePiece models and fairseq dictionaries to `tokenizers` objects. In both, `</s>` ends each line.
 
 A SentencePiece model's is renamed to the line break itself, which every reader of its pieces then gives the same id.
 """
@@ -20,7 +20,7 @@ def from_dictionary(vocabulary: Mapping[str, int]) -> Tokenizer:
 
 
 def from_sentencepiece(content: bytes) -> Tokenizer | None:
-    """None for the models that `tokenizers` has no counterpart of."""
+    """Returns the equivalent tokenizer, or None for the models that `tokenizers` has no counterpart of."""
     proto = _renamed(content)
     trainer, rules = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type not in (trainer.BPE, trainer.UNIGRAM) or trainer.eos_id < 0:

@@ -1,4 +1,4 @@
-"""Llama, Mistral and Qwen2 as `transformers` stores them. They differ only in biases and windows."""
+"""Describes Llama, Mistral and Qwen2 as `transformers` stores them. They differ only in biases and windows."""
 
 from dataclasses import replace
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""Models in the folders of `transformers`: what one computes, and where its weights are."""
+"""Reads models in the folders of `transformers`: what one computes, and where its weights are."""
 
 import re
 from contextlib import suppress
@@ -21,7 +21,7 @@ _ROWS_COMPARED = 1024
 
 
 def read_architecture(repository: Repository) -> Architecture:
-    """Downloads no weights. If they are here already, they may show that the head is not tied after all."""
+    """Returns the architecture, and downloads no weights. Those already here may show that the head is not tied."""
     _refuse_adapter(replace(repository, downloads=False))
     options = options_of(read_config(repository))
     architecture = options.architecture()
@@ -32,7 +32,7 @@ def read_architecture(repository: Repository) -> Architecture:
 
 
 def read_weights(repository: Repository, architecture: Architecture, say: Say) -> ForeignWeights:
-    """Downloads them if need be, and checks that they have the shapes that the config gives."""
+    """Returns the weights, downloaded if need be, and checks that they have the shapes that the config gives."""
     _refuse_adapter(repository)
     name, options = repository.name, options_of(read_config(repository))
     described, store = options.architecture(), _open(repository, options)

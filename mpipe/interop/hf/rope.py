@@ -1,4 +1,4 @@
-"""Rotary positions, from the `rope_parameters` into which `transformers` gathers every spelling of them."""
+"""Reads rotary positions from the `rope_parameters` into which `transformers` gathers every spelling of them."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -27,7 +27,7 @@ class RopeParameters(BaseModel, allow_inf_nan=False):
     mscale_all_dim: float | None = None
     truncate: bool = True
     full_attention: None = None
-    """Parameters that differ by the type of layer."""
+    """This is set where the parameters differ by the type of layer."""
 
     def rotary(self, context: int) -> Rotary:
         theta, original = self.rope_theta, self.original_max_position_embeddings or context

@@ -13,7 +13,7 @@ from mpipe.interop.hf.reader import WEIGHTS_FILE
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> torch.dtype:
-    """Holds one shard at a time. Returns the narrowest type that all the tensors fit."""
+    """Writes the tensors, holding one shard at a time. Returns the narrowest type that all the tensors fit."""
     keys: list[list[str]] = []
     dtypes, size = set(), 0
     for shard in _grouped(tensors, shard_bytes):

@@ -47,7 +47,7 @@ def convert(tokenizer: Tokenizer) -> Tokenizer | None:
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, say: Say) -> dict[str, int]:
-    """Returns the ids of its special tokens, by their keys in `config.json`.
+    """Writes a tokenizer, and returns the ids of its special tokens, by their keys in `config.json`.
 
     That file must be there already, since the model's type can decide which class `AutoTokenizer` loads.
     """

@@ -1,4 +1,4 @@
-"""SwiGLU and both forms of GELU. `width` is that of the result."""
+"""Computes SwiGLU and both forms of GELU. `width` is that of the result."""
 
 import triton
 import triton.language as tl

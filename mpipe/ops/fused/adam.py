@@ -1,4 +1,4 @@
-"""One pass of Adam over one tensor."""
+"""Makes one pass of Adam over one tensor."""
 
 import triton
 import triton.language as tl

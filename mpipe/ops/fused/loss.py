@@ -1,4 +1,4 @@
-"""Cross entropy over rows of `stride` logits, of which those from `width` on are padding.
+"""Computes cross entropy over rows of `stride` logits, of which those from `width` on are padding.
 
 Loads are masked by `stride`, which is a round number, so that they are vectorised whatever the vocabulary.
 """

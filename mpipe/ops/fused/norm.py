@@ -1,4 +1,4 @@
-"""RMSNorm and, where there are means, LayerNorm. A row that is `WHOLE` in one tile is read once."""
+"""Computes RMSNorm and, where there are means, LayerNorm. A row that is `WHOLE` in one tile is read once."""
 
 import triton
 import triton.language as tl
@@ -90,7 +90,7 @@ def backward(
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
-    """Each program takes every so many tiles of its columns, and keeps their part of the weight's gradient."""
+    """Computes the gradients. Each program takes every so many tiles of its columns, and keeps their sums."""
     start, first = program_tile(width, COLUMNS)
     gain = _vector(weight, first, width, COLUMNS)
     weight_sum, bias_sum = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)

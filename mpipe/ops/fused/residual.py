@@ -1,4 +1,4 @@
-"""Bias, dropout and the sum with the residual stream."""
+"""Computes bias, dropout and the sum with the residual stream."""
 
 import triton
 import triton.language as tl

@@ -24,7 +24,7 @@ def rotate(
     STEPS: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """Each program takes one head for some tokens, as its two halves."""
+    """Rotates and moves the heads. Each program takes one head for some tokens, as its two halves."""
     HALF: tl.constexpr = (SIZE + 1) // 2
     slots = kv_heads * (QUERIES + 2)
     down, slot = (tl.program_id(0) // slots).to(tl.int64), tl.program_id(0) % slots

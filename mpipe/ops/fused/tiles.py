@@ -1,4 +1,4 @@
-"""What the kernels share: finding a program's tile, and adding up partial sums."""
+"""Holds what the kernels share: finding a program's tile, and adding up partial sums."""
 
 import triton
 import triton.language as tl
