@@ -43,7 +43,7 @@ def translate(layer: Mapping[Key, Any]) -> dict[Key, Any]:
     return values
 
 
-def settle(merged: Mapping[Key, Any], typed: Mapping[Key, Any]) -> tuple[dict[Key, Any], list[str]]:
+def resolve(merged: Mapping[Key, Any], typed: Mapping[Key, Any]) -> tuple[dict[Key, Any], list[str]]:
     """Returns the settings alone, and what the user should know about the other flags, once every layer is in."""
     values, notes = {key: value for key, value in merged.items() if key[0] != FAIRSEQ}, []
     schedule = values.get(find_key("lr_scheduler"), "fixed")

@@ -55,7 +55,7 @@ def load_recipe(name: str | None, overrides: Mapping[Key, Any]) -> Recipe:
     path = None if name is None else _locate(name, Path())
     typed = fairseq.translate(overrides)
     merged = (_read(path, ()) if path else {}) | typed
-    values, remarks = fairseq.settle(merged, typed)
+    values, remarks = fairseq.resolve(merged, typed)
     recipe = Recipe(
         path.stem if path else "default",
         _validate(values),

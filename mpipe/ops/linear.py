@@ -22,16 +22,16 @@ class Adapter(NamedTuple):
 
     rows: Tensor
     columns: Tensor
-    place: range
+    span: range
     """The matrix has these of every `period` rows of the weight."""
     period: int
 
     def within(self, block: Tensor) -> Tensor:
         """Returns its rows of a tensor that is as tall as the weight, grouped by period."""
-        return block.unflatten(0, (-1, self.period))[:, self.place.start : self.place.stop]
+        return block.unflatten(0, (-1, self.period))[:, self.span.start : self.span.stop]
 
     def grouped(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (-1, len(self.place)))
+        return rows.unflatten(0, (-1, len(self.span)))
 
 
 @dataclass(frozen=True)
@@ -76,23 +76,23 @@ class Linear:
         # The large product goes last, since it can add to a result at no cost. The thin one would only move bytes.
         rows, columns = joined
         if is_column:
-            narrow = expand(x, columns, None, x.dtype, kernels).mul_(self.scale)
-            return add_expanded_(expand(narrow, rows, bias, x.dtype, kernels), x, weight, kernels), narrow
-        narrow = contract(x, rows, kernels).mul_(self.scale)
-        return add_contracted_(contract(narrow, columns, kernels), x, weight, kernels), narrow
+            low_rank = expand(x, columns, None, x.dtype, kernels).mul_(self.scale)
+            return add_expanded_(expand(low_rank, rows, bias, x.dtype, kernels), x, weight, kernels), low_rank
+        low_rank = contract(x, rows, kernels).mul_(self.scale)
+        return add_contracted_(contract(low_rank, columns, kernels), x, weight, kernels), low_rank
 
-    def add_gradients(self, y: Tensor, x: Tensor, narrow_y: Tensor | None, narrow_x: Tensor | None) -> None:
+    def add_gradients(self, y: Tensor, x: Tensor, low_y: Tensor | None, low_x: Tensor | None) -> None:
         """Adds the weight gradients. `y` is the activation or gradient as wide as the weight's rows, `x` the other."""
         if self.weight.requires_grad:
             accumulate(gradient_of(self.weight), y, x, self.kernels)
-        if narrow_y is None or narrow_x is None:
+        if low_y is None or low_x is None:
             return
         count, first = len(self.adapters), self.adapters[0]
         if len(first.rows) == len(self.weight):
-            accumulate(gradient_of(first.rows), y, narrow_x, self.kernels)
-            accumulate(gradient_of(first.columns), narrow_y, x, self.kernels)
+            accumulate(gradient_of(first.rows), y, low_x, self.kernels)
+            accumulate(gradient_of(first.columns), low_y, x, self.kernels)
             return
-        rows, columns = (self._product(*pair, gradient_of(first.rows)) for pair in ((y, narrow_x), (narrow_y, x)))
+        rows, columns = (self._product(*pair, gradient_of(first.rows)) for pair in ((y, low_x), (low_y, x)))
         torch._foreach_add_([gradient_of(adapter.columns) for adapter in self.adapters], columns.chunk(count))
         for adapter, block in zip(self.adapters, rows.chunk(count, 1)):
             adapter.grouped(gradient_of(adapter.rows)).add_(adapter.within(block))
@@ -107,17 +107,17 @@ class _Linear(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, linear: Linear, bias: Tensor | None, is_column: bool, *weights: Tensor) -> Tensor:
         joined = linear.joined_adapters()
-        result, narrow = linear.multiply(x, is_column, bias, joined)
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None, narrow, *joined)
+        result, low_rank = linear.multiply(x, is_column, bias, joined)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None, low_rank, *joined)
         ctx.linear, ctx.is_column = linear, is_column
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, narrow, *joined = ctx.saved_tensors
-        grad_x, narrow_grad = ctx.linear.multiply(grad, not ctx.is_column, None, joined)
+        x, low_rank, *joined = ctx.saved_tensors
+        grad_x, low_grad = ctx.linear.multiply(grad, not ctx.is_column, None, joined)
         if x is not None:
             grad, x = grad.detach(), x.detach()
-            factors = (grad, x, narrow_grad, narrow) if ctx.is_column else (x, grad, narrow, narrow_grad)
+            factors = (grad, x, low_grad, low_rank) if ctx.is_column else (x, grad, low_rank, low_grad)
             ctx.linear.deferred.add(partial(ctx.linear.add_gradients, *factors))
         return grad_x, *[None] * (len(ctx.needs_input_grad) - 1)

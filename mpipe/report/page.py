@@ -17,7 +17,7 @@ _PLOT = _RIGHT - _LEFT
 _MOST_SPANS, _MOST_POINTS = 400, 600
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _BLUE, _SKY, _GREEN, _ORANGE, _RED, _GREY = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#999"
-_PLACES = {"resident": _BLUE, "optimizer": _GREEN, "streamed": _ORANGE}
+_RESIDENCIES = {"resident": _BLUE, "optimizer": _GREEN, "streamed": _ORANGE}
 _UNITS_LEGEND = {"resident": _BLUE, "optimizer state on the host": _GREEN, "streamed from the host": _ORANGE}
 _KINDS = dict(zip(Memory._fields, (_BLUE, _SKY, _GREEN, _ORANGE, _GREY)))
 _PASSES = {"forward": _SKY, "backward": _BLUE, "weights": _GREEN}
@@ -65,8 +65,8 @@ def _units(plan: Plan, costs: Costs, names: Sequence[str]) -> str:
     step, shapes = _PLOT / len(order), list[str]()
     for _, stage, shard in plan.placements():
         for unit in stage.units:
-            x, place, width = _LEFT + step * order[unit], stage.residency(shard).of(unit), step * 0.88
-            shapes.append(_box(x, shard.rank * _ROW, width, _PLACES[place], f"{unit}: {place}"))
+            x, where, width = _LEFT + step * order[unit], stage.residency(shard).of(unit), step * 0.88
+            shapes.append(_box(x, shard.rank * _ROW, width, _RESIDENCIES[where], f"{unit}: {where}"))
             if unit in stage.recompute:
                 shapes.append(_box(x, shard.rank * _ROW + _BAR - 6, width, _RED, f"{unit}: recomputed", height=6))
     for rank, name in enumerate(names):

@@ -52,7 +52,7 @@ def _work(
     def fail(error: UserError) -> int:
         report(error)
         watchdog.close(str(error))
-        return _exit_status(2)
+        return _exit_if_nccl_used(2)
 
     try:
         world = World(rank_info, membership.store, heartbeat)
@@ -81,7 +81,7 @@ def _work(
         with stop.deferred():
             watchdog.await_cause()
         watchdog.close()
-        return _exit_status(PEER_LOST_STATUS)
+        return _exit_if_nccl_used(PEER_LOST_STATUS)
     except (UserError, OSError) as error:  # This rank's alone, as from a user's layer or data.
         if isinstance(error, OSError) and rank_info.size == 1:  # The command reports it, or a script catches it.
             watchdog.close()
@@ -93,19 +93,19 @@ def _work(
         if watchdog.has_dead_peer():  # Then the signal is only the launcher's answer to it.
             watchdog.await_cause()
         watchdog.close(f"{name} was stopped by a signal.")
-        _exit_status(interruption.exit_status)
+        _exit_if_nccl_used(interruption.exit_status)
         raise
     except Exception as error:
         watchdog.close(f"{name} failed in {heartbeat}: {error!r}")
         error.add_note(f"mpipe: this was rank {rank_info.rank} ({spec.label}), in {heartbeat}.")
-        _exit_status(1, error)
+        _exit_if_nccl_used(1, error)
         raise
     finally:
         if rank_info.size == 1 and dist.is_initialized():  # A notebook lives on, and may try again.
             dist.destroy_process_group()
 
 
-def _exit_status(status: int, unreported: Exception | None = None) -> int:
+def _exit_if_nccl_used(status: int, unreported: Exception | None = None) -> int:
     """Returns the status, or exits at once if a kernel of NCCL's may be waiting for a rank that will never answer.
 
     Freeing a pinned buffer or a communicator would then wait for that kernel, with the watchdog already closed.

@@ -170,7 +170,7 @@ def test_a_dictionary_must_be_the_pretrained_models(tmp_path):
 
 def test_a_large_file_is_scanned_again_only_when_it_changes(tmp_path, monkeypatch):
     scans, scan = [], streams._scan
-    monkeypatch.setattr(cache, "WORTH_REMEMBERING_BYTES", 0)
+    monkeypatch.setattr(cache, "WORTH_CACHING_BYTES", 0)
     monkeypatch.setattr(streams, "_scan", lambda *arguments: scans.append(1) or scan(*arguments))
     np.array([5, 6], "<u2").tofile(tmp_path / "train.bin")
     assert ([open_corpus(tmp_path).vocab_size for _ in range(2)], len(scans)) == ([7, 7], 1)

@@ -82,7 +82,7 @@ class BatchShuffle(Shuffle):
     def _indices(self, drawn: list[int]) -> list[int]:
         """Returns the batches' samples, interleaved so that each replica's stretch has its share of every batch."""
         indices = [index for batch in drawn for index in self._samples_in(batch)]
-        return [indices[place] for place in sorted(range(len(indices)), key=lambda place: place * _GOLDEN_RATIO % 1)]
+        return [indices[slot] for slot in sorted(range(len(indices)), key=lambda slot: slot * _GOLDEN_RATIO % 1)]
 
     def _samples_in(self, batch: int) -> Iterator[int]:
         number = bisect_right(self._first_batches, batch) - 1
@@ -92,10 +92,10 @@ class BatchShuffle(Shuffle):
         while rank < stop:
             tie = self._tie_at(rank)
             first, after = self._first_ranks[tie : tie + 2]
-            places = range(rank - first, min(stop, after) - first)
-            for place in permuted(places, after - first, derive_seed(self._seed, "ties", tie)):
-                yield self._blocks.by_length[first + place]
-            rank += len(places)
+            slots = range(rank - first, min(stop, after) - first)
+            for slot in permuted(slots, after - first, derive_seed(self._seed, "ties", tie)):
+                yield self._blocks.by_length[first + slot]
+            rank += len(slots)
 
     def _tie_at(self, rank: int) -> int:
         return bisect_right(self._first_ranks, rank) - 1

@@ -8,16 +8,16 @@ _MOST_LISTED = 2**14
 _ROUNDS = 6
 
 
-def permuted(places: range, size: int, seed: int) -> list[int]:
-    """Returns what stands at these places in the permutation of `range(size)` that `seed` picks.
+def permuted(positions: range, size: int, seed: int) -> list[int]:
+    """Returns what stands at these positions in the permutation of `range(size)` that `seed` picks.
 
     A resumed run relies on the result, so it must not change between releases of mpipe or numpy.
     """
     if size <= _MOST_LISTED:  # A cipher mixes so few bits poorly. RandomState's stream is frozen.
-        return list(np.random.RandomState(seed % 2**32).permutation(size)[places.start : places.stop].tolist())
+        return list(np.random.RandomState(seed % 2**32).permutation(size)[positions.start : positions.stop].tolist())
     half = ((size - 1).bit_length() + 1) // 2
     keys = [derive_seed(seed, round_number) for round_number in range(_ROUNDS)]
-    values = _feistel(np.arange(places.start, places.stop, dtype=np.uint64), half, keys)
+    values = _feistel(np.arange(positions.start, positions.stop, dtype=np.uint64), half, keys)
     # The cipher permutes up to four times too many numbers. Following its cycles leads back into range.
     while (outside := values >= size).any():
         values[outside] = _feistel(values[outside], half, keys)

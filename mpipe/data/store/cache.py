@@ -13,7 +13,7 @@ from mpipe.utils.files import building_folder
 from mpipe.utils.sizes import MIB
 
 VERSION = 2
-WORTH_REMEMBERING_BYTES = 64 * MIB
+WORTH_CACHING_BYTES = 64 * MIB
 
 
 def cache_entry(kind: str, *identity: object) -> Path:
@@ -34,10 +34,10 @@ def is_cached(folder: Path, *names: str) -> bool:
     return False
 
 
-def remembered(what: str, paths: Sequence[Path], read: Callable[[], Any]) -> Any:
+def cached_json(what: str, paths: Sequence[Path], read: Callable[[], Any]) -> Any:
     """Returns the JSON value that `read` finds in some files. Large ones are read again only if they change."""
     states = [path.stat() for path in paths]
-    if sum(state.st_size for state in states) < WORTH_REMEMBERING_BYTES:
+    if sum(state.st_size for state in states) < WORTH_CACHING_BYTES:
         return read()
     stamps = [(str(p.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in zip(paths, states)]
     file = cache_entry("summary", what, stamps) / "summary.json"

@@ -43,9 +43,9 @@ def write_item_ends(ids: FileArray, documents: FileArray, files: Iterable[Source
     with out.open("wb") as file:
         for count, is_prose in (each for each in files if each.documents):
             stop = documents[first + count - 1]
-            for place in range(start, stop - 1, CHUNK) if is_prose else ():
-                found = np.flatnonzero(ids.read(place, min(place + CHUNK, stop - 1)) == end_id)
-                file.write((place + 1 + found).astype(DTYPE).data)
+            for position in range(start, stop - 1, CHUNK) if is_prose else ():
+                found = np.flatnonzero(ids.read(position, min(position + CHUNK, stop - 1)) == end_id)
+                file.write((position + 1 + found).astype(DTYPE).data)
             _copy(documents, first, first + count, 0, file)
             first, start = first + count, stop
 
@@ -56,5 +56,5 @@ def copy_item_ends(ends: FileArray, start: int, stop: int, destination: int, fil
 
 
 def _copy(ends: FileArray, first: int, last: int, shift: int, file: BinaryIO) -> None:
-    for place in range(first, last, CHUNK):
-        file.write((ends.read(place, min(place + CHUNK, last)) + shift).data)
+    for position in range(first, last, CHUNK):
+        file.write((ends.read(position, min(position + CHUNK, last)) + shift).data)

@@ -31,20 +31,20 @@ def check_text(chunk: str, path: Path, first_line: int) -> None:
 
 def json_documents(file: TextIO, path: Path, key: str) -> Iterator[str]:
     for number, line in enumerate(_lines(file, path), 1):
-        place = f"{path}, line {number},"
+        where = f"{path}, line {number},"
         if line.isspace():
             continue
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
-            raise UserError(f"{place} is not valid JSON ({reason}). Each line must hold one whole object.") from None
+            raise UserError(f"{where} is not valid JSON ({reason}). Each line must hold one whole object.") from None
         if not isinstance(record, dict):
-            raise UserError(f'{place} is not an object. Each line must be like {{"{key}": "..."}}.')
+            raise UserError(f'{where} is not an object. Each line must be like {{"{key}": "..."}}.')
         if not isinstance(document := record.get(key), str):
             fields = ", ".join([name for name, value in record.items() if isinstance(value, str)][:8])
             remedy = f"Set text_key to one of its fields: {fields}" if fields else "Mend or remove the line"
-            raise UserError(f'{place} has no text in "{key}". {remedy}.')
+            raise UserError(f'{where} has no text in "{key}". {remedy}.')
         yield _SURROGATE.sub("\ufffd", document)  # JSON can spell half a surrogate pair, which no tokenizer takes.
 
 
@@ -88,8 +88,8 @@ def has_column(path: Path, key: str) -> bool:
 
 def _matching(names: list[str], key: str) -> list[int]:
     """Returns the columns of that name or, if there is none, those that differ from it only in case."""
-    exact = [place for place, name in enumerate(names) if name == key]
-    return exact or [place for place, name in enumerate(names) if name.casefold() == key.casefold()]
+    exact = [index for index, name in enumerate(names) if name == key]
+    return exact or [index for index, name in enumerate(names) if name.casefold() == key.casefold()]
 
 
 def _delimiter(heading: str, path: Path) -> str:

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from mpipe.data.store.arrays import CHUNK, FileArray
-from mpipe.data.store.cache import remembered
+from mpipe.data.store.cache import cached_json
 from mpipe.data.store.indexed import Index
 from mpipe.data.store.item_ends import WithItemEnds
 from mpipe.data.tokenize.dictionary import EOS, PAD
@@ -33,11 +33,11 @@ class TokenFile:
     @staticmethod
     def scan(source: FileArray | Index | WithItemEnds) -> "TokenFile":
         if isinstance(source, WithItemEnds):
-            checksum = remembered("item ends", [source.ids.path, source.ends.path], source.checksum)
+            checksum = cached_json("item ends", [source.ids.path, source.ends.path], source.checksum)
             return replace(TokenFile.scan(source.ids), ends=source.ends, index_checksum=checksum)
         ids, index = (source.ids, source) if isinstance(source, Index) else (source, None)
         paths = [ids.path, index.sizes.path] if index else [ids.path]
-        return TokenFile(ids, index, *remembered(f"{ids.dtype} from {ids.offset}", paths, lambda: _scan(ids, index)))
+        return TokenFile(ids, index, *cached_json(f"{ids.dtype} from {ids.offset}", paths, lambda: _scan(ids, index)))
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return _as_ids(self.ids.read(start, stop), self.index)

@@ -10,7 +10,7 @@ from io import StringIO
 from pathlib import Path
 from typing import Literal, NoReturn, TextIO
 
-from mpipe.data.store.cache import remembered
+from mpipe.data.store.cache import cached_json
 from mpipe.data.store.records import check_text, has_column, json_documents, open_text, table_documents
 from mpipe.errors import UserError
 
@@ -88,7 +88,7 @@ class Text:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
             return digest.hexdigest()
 
-        return str(remembered(f"text {self.key} {kinds}", [path for _, path, _ in kinds], read))
+        return str(cached_json(f"text {self.key} {kinds}", [path for _, path, _ in kinds], read))
 
     def passages(self, subset: str = "train", progress: Progress = lambda _: None) -> Passages:
         return (passage for _, passages in self.by_file(subset, progress) for passage in passages)

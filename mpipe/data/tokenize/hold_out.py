@@ -31,7 +31,7 @@ def valid_tokens(total: int) -> int:
 def hold_out(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encoder: Encoder, valid: Path) -> bool:
     """Moves tokens from the file of `ids` to `valid`. Returns whether they were simply its last ones.
 
-    `ends` has the place where each document of each of the `files` ends.
+    `ends` has the position where each document of each of the `files` ends.
     """
     spans = [span for span in _spans(ids, ends, files, encoder) if span.stop > span.start]
     if sum(span.stop - span.start for span in spans) < 2:
@@ -102,11 +102,11 @@ def _break_near(ids: FileArray, target: int, earliest: int, latest: int, encoder
     tokens = ids.read(first - 2, last).tolist()
     texts = {token: encoder.decode([token]) for token in set(tokens)}
 
-    def score(place: int) -> tuple[bool, bool, bool, int]:
-        before, token = tokens[place - first : place - first + 2]
+    def score(position: int) -> tuple[bool, bool, bool, int]:
+        before, token = tokens[position - first : position - first + 2]
         text = texts[before] + texts[token]
         ends_document = token == encoder.end_id and not encoder.ends_every_line
-        return ends_document, text.endswith("\n\n"), text.endswith("\n"), -abs(place - target)
+        return ends_document, text.endswith("\n\n"), text.endswith("\n"), -abs(position - target)
 
     return max(range(first, last + 1), key=score)
 
@@ -124,9 +124,9 @@ def _shortest_document(ends: FileArray) -> list[_Span]:
 
 def _move(file: BinaryIO, start: int, stop: int, destination: int) -> int:
     """Moves bytes towards the start of a file, so that no second copy of it is needed. Returns where they end."""
-    for place in range(start, stop, 8 * CHUNK):
-        file.seek(place)
-        content = file.read(min(8 * CHUNK, stop - place))
+    for position in range(start, stop, 8 * CHUNK):
+        file.seek(position)
+        content = file.read(min(8 * CHUNK, stop - position))
         file.seek(destination)
         destination += file.write(content)
     return destination

@@ -18,7 +18,7 @@ _TEMPLATE_FILE = "chat_template.jinja"
 _SMALL_FILES = ("merges.txt", "special_tokens_map.json", "added_tokens.json", CONFIG_FILE)
 
 
-class Published(NamedTuple):
+class SavedTokenizer(NamedTuple):
     """Holds a tokenizer as `transformers` understands it."""
 
     content: bytes
@@ -29,7 +29,7 @@ class Published(NamedTuple):
     """These are the other files that it saves, by name: the special tokens, the settings and the chat templates."""
 
 
-def read_repository(name: str, say: Say) -> Published | None:
+def read_repository(name: str, say: Say) -> SavedTokenizer | None:
     """Returns the tokenizer of a folder or a Hugging Face model, if it has one."""
     strict, lenient = Repository(name), Repository(name, lenient=True)
     # The hub is asked only the first time, so that a machine without a network does not wait for it.
@@ -48,13 +48,13 @@ def read_repository(name: str, say: Say) -> Published | None:
     return _read_files(name, {path.name: path for path in vocabulary.parent.iterdir()})
 
 
-def read_file(path: Path) -> Published:
+def read_file(path: Path) -> SavedTokenizer:
     """Returns the tokenizer in one file. A `tokenizer.json` brings the files beside it along."""
     beside = path.parent.iterdir() if path.name == TOKENIZER_FILE else ()
     return _read_files(str(path), {each.name: each for each in beside} | {TOKENIZER_FILE: path})
 
 
-def saved(tokenizer: "PreTrainedTokenizerBase") -> Published:
+def saved(tokenizer: "PreTrainedTokenizerBase") -> SavedTokenizer:
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
@@ -66,10 +66,10 @@ def saved(tokenizer: "PreTrainedTokenizerBase") -> Published:
             shutil.copyfile(original, folder / MODEL_FILE)
         paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != TOKENIZER_FILE)
         companions = tuple((path.relative_to(folder).as_posix(), path.read_bytes()) for path in paths)
-    return Published(backend.to_str().encode(), tokenizer.eos_token_id, tokenizer.split_special_tokens, companions)
+    return SavedTokenizer(backend.to_str().encode(), tokenizer.eos_token_id, tokenizer.split_special_tokens, companions)
 
 
-def _read_files(name: str, paths: dict[str, Path]) -> Published:
+def _read_files(name: str, paths: dict[str, Path]) -> SavedTokenizer:
     """Reads from a view of the files, since `transformers` refuses the byte-order mark that editors may add."""
     for filename in (*_SMALL_FILES, SETTINGS_FILE):
         if filename.endswith(".json") and filename in paths:
@@ -83,7 +83,7 @@ def _read_files(name: str, paths: dict[str, Path]) -> Published:
         return _read(name, folder, SETTINGS_FILE in paths)
 
 
-def _read(name: str, source: str, has_settings: bool, is_cached: bool = True) -> Published:
+def _read(name: str, source: str, has_settings: bool, is_cached: bool = True) -> SavedTokenizer:
     from transformers import AutoTokenizer, GPT2Tokenizer, TokenizersBackend
 
     try:

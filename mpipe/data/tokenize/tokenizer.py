@@ -39,7 +39,7 @@ class Tokenizer:
     filename: str
     content: bytes
     end_id: int | None = None
-    """This and the next two are as in `Published`. The other kinds of file name their own end token."""
+    """This and the next two are as in `SavedTokenizer`. The other kinds of file name their own end token."""
     splits_special_tokens: bool = False
     companions: tuple[tuple[str, bytes], ...] = ()
     bpe: "Tokenizer | None" = None
@@ -116,8 +116,8 @@ def find_tokenizer(name: str, say: Say = warn) -> Tokenizer | None:
             return _checked(Tokenizer(filename, path.read_bytes()), str(path))
     if stored := _stored(folder):
         return stored
-    published = hugging_face.read_repository(name, say)
-    return published and _checked(Tokenizer(HUGGING_FACE_FILE, *published), name)
+    saved = hugging_face.read_repository(name, say)
+    return saved and _checked(Tokenizer(HUGGING_FACE_FILE, *saved), name)
 
 
 def _stored(folder: Path) -> Tokenizer | None:
