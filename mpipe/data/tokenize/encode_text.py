@@ -20,7 +20,7 @@ _TAIL_TOKENS = 8
 
 
 def encode_subset(
-    text: Text, subset: str, tokenizer: Tokenizer, path: Path, dtype: str, progress: Progress, valid: Path | None
+    text: Text, subset: str, tokenizer: Tokenizer, path: Path, dtype: str, progress: Progress, valid: Path | None = None
 ) -> bool:
     """Writes a subset's ids, some to `valid` if given. Returns whether the two files, end to end, are the text."""
     encoder, sources = tokenizer.encoder(), list[SourceFile]()

@@ -55,7 +55,7 @@ class Format1Text(Text):
 
 
 def encode_subset(
-    text: Text, subset: str, tokenizer: Tokenizer, path: Path, dtype: str, progress: Progress, valid: Path | None
+    text: Text, subset: str, tokenizer: Tokenizer, path: Path, dtype: str, progress: Progress, valid: Path | None = None
 ) -> bool:
     """Writes a subset's ids as format 1 did, with the arguments of `encode_text.encode_subset`."""
     encoder, last = tokenizer.encoder(), EOS
