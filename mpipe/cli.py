@@ -1,4 +1,4 @@
-"""The `mpipe` command. Help and mistakes in the settings are answered before torch is imported."""
+"""Runs the `mpipe` command. Help and mistakes in the settings are answered before torch is imported."""
 
 import io
 import json
@@ -6,9 +6,10 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from importlib import import_module
 
 from mpipe import __version__
-from mpipe.errors import SharedError, UserError, describe_os_error, did_you_mean
+from mpipe.errors import SharedError, UserError, as_user_error, did_you_mean
 from mpipe.workers.signals import Interrupted, StopRequest, stop_with_launcher
 
 _ARGUMENTS = {
@@ -68,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             return _run(words, flags, stop, report)
         except (UserError, OSError) as error:
-            _report_once(error if isinstance(error, UserError) else UserError(describe_os_error(error)), report)
+            _report_once(as_user_error(error), report)
             return 2
     except Interrupted as interruption:
         return interruption.exit_status
@@ -88,9 +89,9 @@ def _run(words: list[str], flags: frozenset[str], stop: StopRequest, report: Cal
     arguments, overrides = split_words([word for word in rest if word not in flags], _ARGUMENTS[command])
     recipe = load_recipe(arguments.get("recipe"), overrides)
 
-    from mpipe.commands import invocation as commands
+    from mpipe.commands.invocation import Invocation
 
-    return commands.COMMANDS[command](commands.Invocation(words, recipe, arguments, flags, stop, report))
+    return import_module(f"mpipe.commands.{command}").run(Invocation(words, recipe, arguments, flags, stop, report))
 
 
 def _report_once(error: UserError, report: Callable[[UserError], None]) -> None:

@@ -1,9 +1,9 @@
-"""Failures that are reported as one message rather than a traceback."""
+"""Defines the failures that are reported as one message rather than a traceback."""
 
 import difflib
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
@@ -11,24 +11,26 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+Say = Callable[[str], None]
+"""Shows the user a line."""
 
 
 class UserError(Exception):
-    """Something the user can put right. The message names the cause and the fix."""
+    """This is a failure that the user can put right. The message names the cause and the fix."""
 
     details: Mapping[str, object] = MappingProxyType({})
-    """What `--json` prints beside the message."""
+    """`--json` prints these beside the message."""
 
     def __str__(self) -> str:
         return escaped(super().__str__())
 
 
 class SharedError(UserError):
-    """Every rank raises this together, so one of them reports it."""
+    """This is a user's error that every rank raises together, so one of them reports it."""
 
 
 class PeerLostError(Exception):
-    """Another worker has gone. It reports the cause; this is only the echo."""
+    """Another worker has gone. That worker reports the cause, not this one."""
 
 
 def escaped(text: str) -> str:
@@ -44,7 +46,7 @@ def warn(text: str) -> None:
 def first_line(error: BaseException) -> str:
     """Returns what another library's error says, shortened to fit into a sentence."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
-    return " ".join(lines[: 1 + lines[0].endswith(":")]).rstrip(".")[:400]
+    return " ".join(lines[: 2 if lines[0].endswith(":") else 1]).rstrip(".")[:400]
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -52,8 +54,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (" and more" if len(names) > most else "")
+
+
 def first_problem(error: "ValidationError") -> str:
-    """The first thing that is wrong with a file, as `where: what`."""
+    """Returns the first thing that is wrong with a file, as `where: what`."""
     problem = error.errors()[0]
     where = ".".join(str(part) for part in problem["loc"])
     what = problem["msg"].removeprefix("Value error, ")
@@ -62,3 +68,7 @@ def first_problem(error: "ValidationError") -> str:
 
 def describe_os_error(error: OSError) -> str:
     return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
+
+
+def as_user_error(error: UserError | OSError) -> UserError:
+    return error if isinstance(error, UserError) else UserError(describe_os_error(error))

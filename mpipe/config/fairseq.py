@@ -12,7 +12,7 @@ _MAX_LR, _BPE = find_key("max_lr"), find_key("bpe")
 
 
 def translate(layer: Mapping[Key, Any]) -> dict[Key, Any]:
-    """One file or command line. Its flags are read by each other, so a later layer cannot change their sense."""
+    """Translates one file or command line. Its flags are read together, so a later layer cannot change their sense."""
     values, flags = dict(layer), {name: value for (group, name), value in layer.items() if group == FAIRSEQ}
     for name, value in flags.items():
         if name in LIMITS and not any(_same(value, allowed) for allowed in LIMITS[name].allowed):
@@ -43,8 +43,8 @@ def translate(layer: Mapping[Key, Any]) -> dict[Key, Any]:
     return values
 
 
-def settle(merged: Mapping[Key, Any], typed: Mapping[Key, Any]) -> tuple[dict[Key, Any], list[str]]:
-    """The settings alone, and what the user should know about the rest, once every layer is in."""
+def resolve(merged: Mapping[Key, Any], typed: Mapping[Key, Any]) -> tuple[dict[Key, Any], list[str]]:
+    """Returns the settings alone, and what the user should know about the other flags, once every layer is in."""
     values, notes = {key: value for key, value in merged.items() if key[0] != FAIRSEQ}, []
     schedule = values.get(find_key("lr_scheduler"), "fixed")
     if _MAX_LR in merged:
@@ -68,11 +68,6 @@ def settle(merged: Mapping[Key, Any], typed: Mapping[Key, Any]) -> tuple[dict[Ke
         if group == FAIRSEQ and name in REASONS and value is not None and value is not False:
             by_reason.setdefault(REASONS[name], []).append(as_flag(name))
     return values, notes + [f"No need for {', '.join(flags)}: {reason}." for reason, flags in by_reason.items()]
-
-
-def lacks_world_size(merged: Mapping[Key, Any]) -> bool:
-    """Only fairseq's commands name a task, and there the world size defaults to every GPU."""
-    return (FAIRSEQ, "task") in merged and find_key("distributed_world_size") not in merged
 
 
 def world_size_note(devices: int) -> str:

@@ -28,15 +28,15 @@ class Recipe:
     name: str
     settings: Settings
     typed: frozenset[str]
-    """Short names of the settings that were given on the command line."""
+    """These are the short names of the settings that were given on the command line."""
     remarks: tuple[str, ...] = ()
     lacks_world_size: bool = False
     stated: frozenset[str] = frozenset()
-    """Short names of the settings that the command line or a recipe file gave, as against the defaults."""
+    """These are the short names of the settings that the command line or a recipe file gave."""
 
     def notes(self, devices: int) -> list[str]:
-        """What became of fairseq's flags, for a run on so many devices."""
-        return [*self.remarks, *[fairseq.world_size_note(devices)] * self.lacks_world_size]
+        """Returns what became of fairseq's flags, for a run on so many devices."""
+        return [*self.remarks, fairseq.world_size_note(devices)] if self.lacks_world_size else list(self.remarks)
 
     @property
     def save_dir(self) -> Path:
@@ -55,13 +55,14 @@ def load_recipe(name: str | None, overrides: Mapping[Key, Any]) -> Recipe:
     path = None if name is None else _locate(name, Path())
     typed = fairseq.translate(overrides)
     merged = (_read(path, ()) if path else {}) | typed
-    values, remarks = fairseq.settle(merged, typed)
+    values, remarks = fairseq.resolve(merged, typed)
     recipe = Recipe(
         path.stem if path else "default",
         _validate(values),
         frozenset(short_name(key) for key in typed if key[0] != FAIRSEQ),
         tuple(remarks),
-        fairseq.lacks_world_size(merged),
+        # Only fairseq's commands name a task, and there the world size defaults to every GPU.
+        (FAIRSEQ, "task") in merged and find_key("distributed_world_size") not in merged,
         frozenset(map(short_name, values)),
     )
     is_of_a_run = path and path.name == "recipe.yaml" and (path.parent / "checkpoints").is_dir()
@@ -115,7 +116,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[Key, Any]:
 
 
 def _hydra_choices(defaults: Any) -> dict[Any, Any]:
-    """A list such as `- optimizer: adam`, which chooses by name."""
+    """Returns the choices in a list such as `- optimizer: adam`."""
     if not isinstance(defaults, list) or not all(entry == "_self_" or isinstance(entry, dict) for entry in defaults):
         raise UserError("defaults takes lines such as `- optimizer: adam`. To build on another file, use extends.")
     pairs = (pair for entry in defaults if entry != "_self_" for pair in entry.items())
@@ -141,7 +142,7 @@ def _flatten(document: Mapping[Any, Any]) -> dict[Key, Any]:
 
 
 def _only_repeats(spelling: str, referred: str) -> bool:
-    """fairseq's configs repeat one setting in several groups by references. Here it exists once."""
+    """Returns whether a reference only repeats a setting in another of fairseq's groups. Here it exists once."""
     name, other = (each.rpartition(".")[2] for each in (spelling, referred))
     return name == other or name in fairseq_flags.REASONS or (name, other) == ("total_num_update", "max_update")
 
@@ -164,9 +165,8 @@ def _validate(values: Mapping[Key, Any]) -> Settings:
     grouped: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
     for (group, name), value in values.items():
         if value == "???":  # Hydra's mark for a value that the command line must give.
-            raise UserError(
-                f"The recipe leaves {short_name((group, name))} open. Add {short_name((group, name))}=VALUE."
-            )
+            setting = short_name((group, name))
+            raise UserError(f"The recipe leaves {setting} open. Add {setting}=VALUE.")
         grouped[group][name] = value
     try:
         settings = Settings.model_validate(grouped)

@@ -1,15 +1,15 @@
-"""The workers of a run, and the small messages by which they agree. These go over gloo, from the host."""
+"""Carries the small messages by which a run's workers agree. These go over gloo, from the host."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from mpipe.distributed.heartbeat import Heartbeat
-from mpipe.errors import SharedError, UserError, describe_os_error
+from mpipe.errors import SharedError, UserError, as_user_error
 from mpipe.hardware.meter import on_host
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ TIMEOUT = timedelta(days=7)
 
 @dataclass(frozen=True)
 class RankInfo:
-    """A worker's place in the run."""
+    """Identifies a worker among those of the run and of its machine."""
 
     rank: int = 0
     size: int = 1
@@ -34,24 +34,22 @@ class World:
     def __init__(self, rank_info: RankInfo, store: dist.Store, heartbeat: Heartbeat) -> None:
         self.rank_info, self.rank, self.size, self.heartbeat = rank_info, rank_info.rank, rank_info.size, heartbeat
         with heartbeat.waiting("connecting to the other ranks"):
-            dist.init_process_group(
-                "gloo", store=store, rank=rank_info.rank, world_size=rank_info.size, timeout=TIMEOUT
-            )
+            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
 
     def close(self) -> None:
         dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, on every rank."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
+        values = [value] * self.size
         with on_host(), self.heartbeat.waiting("waiting for the other ranks"):
             dist.all_gather_object(values, value)
         return values
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        """The same in one round, as a list by rank for each number."""
+        """Gathers numbers in one round, as a list by rank for each number."""
         if self.size == 1:
             return [[number] for number in numbers]
         with on_host(), self.heartbeat.waiting("waiting for the other ranks"):
@@ -61,14 +59,12 @@ class World:
             return torch.stack(gathered, dim=1).tolist()
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank and gather the results. A user's error on any rank is raised on all."""
+        """Runs `work` on every rank and gathers the results. A user's error on any rank is raised on all."""
         result, message = None, None
         try:
             result = work()
-        except UserError as error:
-            message = str(error)
-        except OSError as error:
-            message = describe_os_error(error)
+        except (UserError, OSError) as error:
+            message = str(as_user_error(error))
         outcomes = self.gather((result, message, self.rank_info.machine))
         for _, message, machine in outcomes:
             if message is not None:
@@ -77,13 +73,13 @@ class World:
         return [result for result, _, _ in outcomes]  # type: ignore[misc]
 
     def on_every_rank(self, work: Callable[[], T]) -> T:
-        """The same, but each rank keeps its own result."""
+        """Runs `work` on every rank as `each` does, but returns only this rank's result."""
         results: list[T] = []
         self.each(lambda: results.append(work()))
         return results[0]
 
     def once(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, for everyone."""
+        """Runs `work` on rank 0, and returns its result on every rank."""
         return self.each(lambda: work() if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def once_per_machine(self, work: Callable[[], T]) -> T:

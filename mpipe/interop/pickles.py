@@ -1,4 +1,4 @@
-"""`torch.save` files, loaded without running their code and without reading their tensors."""
+"""Loads `torch.save` files without running their code and without reading their tensors."""
 
 import argparse
 import pickle
@@ -26,12 +26,11 @@ _COUNT_BYTES = 8
 
 
 def load_mapped(path: Path) -> dict[Any, Any]:
-    """Its tensors are views of the file."""
+    """Returns a file's contents, whose tensors are views of the file."""
     try:
         with torch.serialization.safe_globals(_ALLOWED):
-            document = (
-                torch.load(path, "cpu", weights_only=True, mmap=True) if zipfile.is_zipfile(path) else _load_old(path)
-            )
+            is_zip = zipfile.is_zipfile(path)
+            document = torch.load(path, "cpu", weights_only=True, mmap=True) if is_zip else _load_old(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, LookupError) as error:
@@ -47,26 +46,25 @@ def load_mapped(path: Path) -> dict[Any, Any]:
 
 
 def _load_old(path: Path) -> Any:
-    """The format before torch 1.6, which `torch.load` cannot map. megatron_11b is older than that.
+    """Loads the format before torch 1.6, which `torch.load` cannot map. megatron_11b is older than that.
 
     It is five pickles, of which the fourth is the object and the fifth lists the keys of its storages. Then
     comes each storage, after a count.
     """
     with path.open("rb") as file:
-        *_, in_object, keys = (
-            [text for _, text, _ in pickletools.genops(file) if isinstance(text, str)] for _ in range(5)
-        )
+        strings = [[text for _, text, _ in pickletools.genops(file) if isinstance(text, str)] for _ in range(5)]
         offset = file.tell()
+    in_object, keys = strings[3:]
     known = set(keys)
     in_order_of_use = list(dict.fromkeys(text for text in in_object if text in known))
     sizes: list[int] = []
 
-    def note_size(storage: UntypedStorage, _: str) -> UntypedStorage:
+    def record_size(storage: UntypedStorage, _: str) -> UntypedStorage:
         sizes.append(storage.nbytes())
         return storage
 
     with torch.serialization.skip_data():
-        torch.load(path, note_size, weights_only=True)  # type: ignore[arg-type]
+        torch.load(path, record_size, weights_only=True)  # type: ignore[arg-type]
         size_of, spans = dict(zip(in_order_of_use, sizes, strict=True)), {}
         for key in keys:
             start = offset + _COUNT_BYTES

@@ -1,4 +1,4 @@
-"""What every worker sets up first."""
+"""Holds what every worker sets up first."""
 
 from dataclasses import dataclass
 
@@ -29,9 +29,8 @@ class Worker:
     @staticmethod
     def start(world: World, spec: DeviceSpec, recipe: Recipe, stop: StopRequest) -> "Worker":
         _check_same_settings(world, recipe)
-        device = world.on_every_rank(
-            lambda: open_device(spec, world.rank_info.local_size, recipe.settings.parallel.host_memory)
-        )
+        workers, host_memory = world.rank_info.local_size, recipe.settings.parallel.host_memory
+        device = world.on_every_rank(lambda: open_device(spec, workers, host_memory))
         transport = Transport(world, device)
         return Worker(world, device, transport, LiveDevices(world, transport, device, recipe.settings), stop)
 
@@ -39,8 +38,12 @@ class Worker:
         if self.world.rank == 0:
             say(text, stream, end)
 
+    def log(self, text: str) -> None:
+        """Prints to standard error, for a command whose standard output is its result."""
+        self.say(text, "stderr")
+
     def stopped_status(self) -> int:
-        """The exit status for the signal that any rank has had, or 0."""
+        """Returns the exit status for the signal that any rank has had, or 0."""
         number = int(max(self.world.gather_numbers([self.stop.signal_number])[0]))
         return number and 128 + number
 

@@ -1,4 +1,4 @@
-"""The order in which training reads its samples. The seed and the epoch fix it, so a position is two numbers."""
+"""Orders the samples for training. The seed and the epoch fix the order, so a position is two numbers."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -18,15 +18,15 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 @dataclass(frozen=True)
 class Position:
-    """How far training has read."""
+    """Records how far training has read."""
 
     epoch: int = 1
     offset: int = 0
-    """Samples already taken from this epoch, or batches where samples vary in length."""
+    """This counts the samples already taken from this epoch, or batches where samples vary in length."""
 
 
 class Shuffle:
-    """A new order of the samples for each epoch."""
+    """Gives the samples a new order in each epoch."""
 
     def __init__(self, samples: SampleSet, seed: int) -> None:
         self.samples, self._seed = samples, seed
@@ -35,14 +35,14 @@ class Shuffle:
         return len(self.samples)
 
     def take(self, position: Position, count: int) -> tuple[TokenBatch, Position]:
-        """The next `count`, or what is left of the epoch, and the position after them."""
+        """Returns the next `count`, or what is left of the epoch, and the position after them."""
         end = min(position.offset + count, len(self))
         drawn = permuted(range(position.offset, end), len(self), derive_seed(self._seed, "order", position.epoch))
         following = Position(position.epoch, end) if end < len(self) else Position(position.epoch + 1)
         return TokenBatch(self.samples, self._indices(drawn)), following
 
     def most_samples(self, count: int) -> int:
-        """That `take` can give for this `count`."""
+        """Returns the most samples that `take` can give for this `count`."""
         return min(count, len(self))
 
     def _indices(self, drawn: list[int]) -> list[int]:
@@ -50,7 +50,7 @@ class Shuffle:
 
 
 class _Run(NamedTuple):
-    """Consecutive batches of one size."""
+    """Describes consecutive batches of one size."""
 
     first_rank: int
     size: int
@@ -58,7 +58,7 @@ class _Run(NamedTuple):
 
 
 class BatchShuffle(Shuffle):
-    """fairseq's way: samples are ranked by length, with random ties, and cut into batches that epochs shuffle.
+    """Ranks samples by length, with random ties, and cuts them into batches that epochs shuffle, as fairseq does.
 
     The batches follow from how many samples have each length, so none is ever listed.
     """
@@ -80,11 +80,11 @@ class BatchShuffle(Shuffle):
         return total
 
     def _indices(self, drawn: list[int]) -> list[int]:
-        """Spread so that any stretch has its share of every batch, since replicas each take a stretch."""
-        indices = [index for batch in drawn for index in self._members(batch)]
-        return [indices[place] for place in sorted(range(len(indices)), key=lambda place: place * _GOLDEN_RATIO % 1)]
+        """Returns the batches' samples, interleaved so that each replica's stretch has its share of every batch."""
+        indices = [index for batch in drawn for index in self._samples_in(batch)]
+        return [indices[slot] for slot in sorted(range(len(indices)), key=lambda slot: slot * _GOLDEN_RATIO % 1)]
 
-    def _members(self, batch: int) -> Iterator[int]:
+    def _samples_in(self, batch: int) -> Iterator[int]:
         number = bisect_right(self._first_batches, batch) - 1
         run = self._runs[number]
         rank = run.first_rank + (batch - self._first_batches[number]) * run.size
@@ -92,10 +92,10 @@ class BatchShuffle(Shuffle):
         while rank < stop:
             tie = self._tie_at(rank)
             first, after = self._first_ranks[tie : tie + 2]
-            places = range(rank - first, min(stop, after) - first)
-            for place in permuted(places, after - first, derive_seed(self._seed, "ties", tie)):
-                yield self._blocks.by_length[first + place]
-            rank += len(places)
+            slots = range(rank - first, min(stop, after) - first)
+            for slot in permuted(slots, after - first, derive_seed(self._seed, "ties", tie)):
+                yield self._blocks.by_length[first + slot]
+            rank += len(slots)
 
     def _tie_at(self, rank: int) -> int:
         return bisect_right(self._first_ranks, rank) - 1
@@ -112,7 +112,7 @@ class BatchShuffle(Shuffle):
             rank += run.size * run.batches
 
     def _fitting(self, rank: int, most: int, max_tokens: int | None) -> int:
-        """How many samples from `rank` on stay within `max_tokens` when padded to the last."""
+        """Returns how many samples from `rank` on stay within `max_tokens` when padded to the last."""
 
         def overflows(count: int) -> bool:
             return count * self._blocks.lengths[self._tie_at(rank + count - 1)] > (max_tokens or math.inf)

@@ -18,7 +18,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def open_text(path: Path) -> TextIO:
-    """Bad bytes are let through as surrogates, so that `check_text` can name their line."""
+    """Opens a text file. Bad bytes are let through as surrogates, so that `check_text` can name their line."""
     return path.open(encoding="utf-8-sig", errors="surrogateescape")
 
 
@@ -31,20 +31,20 @@ def check_text(chunk: str, path: Path, first_line: int) -> None:
 
 def json_documents(file: TextIO, path: Path, key: str) -> Iterator[str]:
     for number, line in enumerate(_lines(file, path), 1):
-        place = f"{path}, line {number},"
+        where = f"{path}, line {number},"
         if line.isspace():
             continue
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
-            raise UserError(f"{place} is not valid JSON ({reason}). Each line must hold one whole object.") from None
+            raise UserError(f"{where} is not valid JSON ({reason}). Each line must hold one whole object.") from None
         if not isinstance(record, dict):
-            raise UserError(f'{place} is not an object. Each line must be like {{"{key}": "..."}}.')
+            raise UserError(f'{where} is not an object. Each line must be like {{"{key}": "..."}}.')
         if not isinstance(document := record.get(key), str):
             fields = ", ".join([name for name, value in record.items() if isinstance(value, str)][:8])
             remedy = f"Set text_key to one of its fields: {fields}" if fields else "Mend or remove the line"
-            raise UserError(f'{place} has no text in "{key}". {remedy}.')
+            raise UserError(f'{where} has no text in "{key}". {remedy}.')
         yield _SURROGATE.sub("\ufffd", document)  # JSON can spell half a surrogate pair, which no tokenizer takes.
 
 
@@ -65,17 +65,14 @@ def table_documents(file: TextIO, path: Path, key: str) -> Iterator[str]:
     csv.field_size_limit(LONGEST_RECORD)
     # Strictly, so that a stray quotation mark is an error, and does not swallow the rows after it.
     is_spaced = f"{delimiter} " in heading
-    rows, column = (
-        csv.reader(chain([heading], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced),
-        columns[0],
-    )
+    rows = csv.reader(chain([heading], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     try:
         next(rows)
         for row in rows:
             if any(cell.strip() for cell in row):
-                if len(row) <= column or any(row[len(names) :]):
+                if len(row) <= columns[0] or any(row[len(names) :]):
                     raise csv.Error(f"it has {len(row)} fields, and the first line {len(names)}")
-                yield row[column]
+                yield row[columns[0]]
     except csv.Error as error:
         raise UserError(
             f"{path}, line {rows.line_num}, is not a valid row ({error}). Put a text that holds {delimiter!r}, a line "
@@ -91,23 +88,19 @@ def has_column(path: Path, key: str) -> bool:
 
 def _matching(names: list[str], key: str) -> list[int]:
     """Returns the columns of that name or, if there is none, those that differ from it only in case."""
-    exact = [place for place, name in enumerate(names) if name == key]
-    return exact or [place for place, name in enumerate(names) if name.casefold() == key.casefold()]
+    exact = [index for index, name in enumerate(names) if name == key]
+    return exact or [index for index, name in enumerate(names) if name.casefold() == key.casefold()]
 
 
 def _delimiter(heading: str, path: Path) -> str:
-    """Spreadsheets save CSV with semicolons in much of the world."""
+    """Returns a table's delimiter. Spreadsheets save CSV with semicolons in much of the world."""
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     return next((delimiter for delimiter in usual + _DELIMITERS if delimiter in heading), usual)
 
 
 def _column_names(heading: str, delimiter: str) -> list[str]:
-    return [
-        name.strip()
-        for name in next(
-            csv.reader([heading[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), []
-        )
-    ]
+    rows = csv.reader([heading[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+    return [name.strip() for name in next(rows, [])]
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Token ids on the disk, whichever program wrote them."""
+"""Reads token ids on the disk, whichever program wrote them."""
 
 import zlib
 from bisect import bisect_left, bisect_right
@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from mpipe.data.store.arrays import CHUNK, FileArray
-from mpipe.data.store.cache import remembered
+from mpipe.data.store.cache import cached_json
 from mpipe.data.store.indexed import Index
 from mpipe.data.store.item_ends import WithItemEnds
 from mpipe.data.tokenize.dictionary import EOS, PAD
@@ -26,31 +26,31 @@ class TokenFile:
     index_checksum: int
     pads: int
     line_ends: int
-    """How often fairseq's two ids occur, whether or not they mean that here."""
+    """These two count fairseq's `<pad>` and `</s>` ids, whether or not they mean that here."""
     ends: FileArray | None = None
-    """Where its items end, if `mpipe prepare` recorded that."""
+    """This says where its items end, if `mpipe prepare` recorded that."""
 
     @staticmethod
     def scan(source: FileArray | Index | WithItemEnds) -> "TokenFile":
         if isinstance(source, WithItemEnds):
-            checksum = remembered("item ends", [source.ids.path, source.ends.path], source.checksum)
+            checksum = cached_json("item ends", [source.ids.path, source.ends.path], source.checksum)
             return replace(TokenFile.scan(source.ids), ends=source.ends, index_checksum=checksum)
         ids, index = (source.ids, source) if isinstance(source, Index) else (source, None)
         paths = [ids.path, index.sizes.path] if index else [ids.path]
-        return TokenFile(ids, index, *remembered(f"{ids.dtype} from {ids.offset}", paths, lambda: _scan(ids, index)))
+        return TokenFile(ids, index, *cached_json(f"{ids.dtype} from {ids.offset}", paths, lambda: _scan(ids, index)))
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return _as_ids(self.ids.read(start, stop), self.index)
 
-    def starts_an_item(self, place: int) -> bool:
+    def starts_an_item(self, position: int) -> bool:
         assert self.index is not None
-        starts, wanted = self.index.starts, place * self.index.start_unit
+        starts, wanted = self.index.starts, position * self.index.start_unit
         found = bisect_left(starts, wanted)
         return found < len(starts) and starts[found] == wanted
 
 
 def _as_ids(stored: np.ndarray, index: Index | None) -> np.ndarray:
-    return stored.astype(np.int64) - bool(index and index.is_legacy)
+    return stored.astype(np.int64) - (1 if index and index.is_legacy else 0)
 
 
 def _scan(array: FileArray, index: Index | None) -> list[int]:
@@ -62,22 +62,24 @@ def _scan(array: FileArray, index: Index | None) -> list[int]:
     for number, stored in enumerate(array.chunks()):
         ids = _as_ids(stored, index)
         if ids.min() < 0:
-            place = number * CHUNK + int(ids.argmin())
-            raise UserError(f"{array.path} is damaged: token {place:,} has the id {ids.min()}. Copy or make it again.")
+            position = number * CHUNK + int(ids.argmin())
+            raise UserError(
+                f"{array.path} is damaged: token {position:,} has the id {ids.min()}. Copy or make it again."
+            )
         largest, checksum = max(largest, int(ids.max())), zlib.crc32(stored.data, checksum)
         pads, line_ends = pads + int(np.count_nonzero(ids == PAD)), line_ends + int(np.count_nonzero(ids == EOS))
     return [largest, checksum, index_checksum, pads, line_ends]
 
 
 class Stream:
-    """The tokens of some files, end to end."""
+    """Reads the tokens of some files, end to end."""
 
     def __init__(self, files: Sequence[TokenFile]) -> None:
         self.files = tuple(files)
         self._edges = list(accumulate((len(file.ids) for file in files), initial=0))
 
     def __str__(self) -> str:
-        return f"{self.files[0].ids.path}{' and the files after it' * (len(self.files) > 1)}"
+        return f"{self.files[0].ids.path}{' and the files after it' if len(self.files) > 1 else ''}"
 
     def __len__(self) -> int:
         return self._edges[-1]
@@ -97,11 +99,11 @@ class Stream:
 
     @property
     def segments(self) -> list[tuple[int, int]]:
-        """The runs that no sample may straddle. fairseq cuts each of its numbered files separately."""
+        """Returns the runs that no sample may straddle. fairseq cuts each of its numbered files separately."""
         return list(pairwise(self._edges)) if self.is_indexed else [(0, len(self))]
 
     def item_ends(self, segment: int, end_id: int | None) -> Iterator[np.ndarray]:
-        """Where a segment's items end, a chunk at a time: as an index or a list says, or else after each `end_id`."""
+        """Yields a segment's item ends in chunks: as an index or a list says, or else after each `end_id`."""
         start, stop = self.segments[segment]
         if index := self.files[segment].index:
             for sizes in index.sizes.chunks():
@@ -118,15 +120,15 @@ class Stream:
                 yield first + 1 + np.flatnonzero(self[first : min(first + CHUNK, stop - 1)] == end_id)
             yield np.array([stop])
 
-    def follows_an_open_item(self, place: int) -> bool:
-        """Whether an item starts here, in a file whose items do not simply end at each `</s>`."""
-        file, first = self._file_at(place)
+    def follows_an_open_item(self, position: int) -> bool:
+        """Returns whether an item starts here, in a file whose items do not simply end at each `</s>`."""
+        file, first = self._file_at(position)
         if file.index is None or file.line_ends == len(file.index.sizes):
             return False
-        return file.starts_an_item(place - first)
+        return file.starts_an_item(position - first)
 
-    def _file_at(self, place: int) -> tuple[TokenFile, int]:
-        number = bisect_right(self._edges, place) - 1
+    def _file_at(self, position: int) -> tuple[TokenFile, int]:
+        number = bisect_right(self._edges, position) - 1
         return self.files[number], self._edges[number]
 
 
@@ -154,14 +156,14 @@ class Subset:
 @dataclass(frozen=True)
 class Corpus:
     subsets: Mapping[str, Subset]
-    """By use: `train` and perhaps `valid` for training, or `eval`."""
+    """The keys are uses: `train` and perhaps `valid` for training, or `eval`."""
     tokenizer: Tokenizer | None
     vocab_size: int
-    """The tokenizer's, or just enough for the ids where there is none."""
+    """This is the tokenizer's size, or just enough for the ids where there is none."""
     end_id: int | None = None
-    """What ends a document in these ids, which may have been made by other rules than the run's tokenizer has."""
+    """This ends a document in these ids, which may have been made by other rules than the run's tokenizer has."""
     start_id: int | None = None
-    """What starts each document, if mpipe put it there."""
+    """This starts each document, if mpipe put it there."""
 
     @property
     def train(self) -> Subset:
@@ -173,7 +175,7 @@ class Corpus:
 
     @property
     def is_fairseq(self) -> bool:
-        """Then `</s>` comes before the first token, and `<pad>` is never a target."""
+        """Returns whether the ids are fairseq's. Then `</s>` comes first, and `<pad>` is never a target."""
         return self.tokenizer is not None and self.tokenizer.is_dictionary
 
     def largest_id(self) -> tuple[int, TokenFile]:

@@ -1,4 +1,4 @@
-"""Text to train on: a file, JSON Lines, a table, or a folder of them. It is read in passages, whatever its size."""
+"""Reads the text to train on in passages, whatever its size: a file, JSON Lines, a table, or a folder of them."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ from io import StringIO
 from pathlib import Path
 from typing import Literal, NoReturn, TextIO
 
-from mpipe.data.store.cache import remembered
+from mpipe.data.store.cache import cached_json
 from mpipe.data.store.records import check_text, has_column, json_documents, open_text, table_documents
 from mpipe.errors import UserError
 
@@ -31,13 +31,14 @@ _SUBSETS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 
+Progress = Callable[[float], None]
 Kind = Literal["prose", "json", "table"]
 Passages = Iterator[str | None]
-"""Pieces of text, cut anywhere. None ends a document: it follows each record, and separates files of prose."""
+"""Passages are text, cut anywhere. None ends a document: it follows each record, and separates files of prose."""
 
 
 def subset_named_in(name: str) -> str | None:
-    """`valid` for `wiki.valid.raw` or `fineweb_val_000000`."""
+    """Returns the subset that a name mentions, such as `valid` for `wiki.valid.raw` or `fineweb_val_000000`."""
     return next((_SUBSETS[word] for word in re.findall("[a-z]+", name.lower())[::-1] if word in _SUBSETS), None)
 
 
@@ -46,14 +47,14 @@ class Text:
     path: Path | None
     """None is the built-in sample: the reference prose of Python's own `help()`."""
     key: str = "text"
-    """The field of a JSON line, or the column of a table, that holds its document."""
+    """This is the field of a JSON line, or the column of a table, that holds its document."""
 
     def __str__(self) -> str:
         return str(self.path or "the built-in sample text")
 
     @cached_property
     def files(self) -> dict[str, list[Path]]:
-        """By subset. All are `train`, unless a folder's names tell training data from other data."""
+        """Returns the files by subset. All are `train`, unless their names tell training data from other data."""
         if self.path is None:
             return {"train": []}
         found = [path for path in self._listing if self._is_read(path)] if self.path.is_dir() else [self.path]
@@ -82,16 +83,17 @@ class Text:
             digest = hashlib.sha256(self.key.encode())
             for subset, path, kind in kinds:
                 with path.open("rb") as file:
-                    digest.update(f"{subset} {kind == 'json'}{path.suffix.lower() * (kind == 'table')}".encode())
+                    suffix = path.suffix.lower() if kind == "table" else ""
+                    digest.update(f"{subset} {kind == 'json'}{suffix}".encode())
                     digest.update(hashlib.file_digest(file, "sha256").digest())
             return digest.hexdigest()
 
-        return str(remembered(f"text {self.key} {kinds}", [path for _, path, _ in kinds], read))
+        return str(cached_json(f"text {self.key} {kinds}", [path for _, path, _ in kinds], read))
 
-    def passages(self, subset: str = "train", progress: Callable[[float], None] = lambda _: None) -> Passages:
+    def passages(self, subset: str = "train", progress: Progress = lambda _: None) -> Passages:
         return (passage for _, passages in self.by_file(subset, progress) for passage in passages)
 
-    def by_file(self, subset: str, progress: Callable[[float], None]) -> Iterator[tuple[bool, Passages]]:
+    def by_file(self, subset: str, progress: Progress) -> Iterator[tuple[bool, Passages]]:
         """Yields for each file whether it is prose, and its passages, which must be read before the next file's."""
         if self.path is None:
             yield True, self._cut(_chunks(StringIO(_sample_text())))
@@ -132,7 +134,7 @@ class Text:
         return "json" if suffix in (*JSON_SUFFIXES, ".json") else "table" if suffix in _TABLE_SUFFIXES else "prose"
 
     def _is_read(self, path: Path) -> bool:
-        """Whether a file of the folder is data. A link that leads nowhere is, so that reading it says so."""
+        """Returns whether a file of the folder is data. A link that leads nowhere is, so that reading it says so."""
         if path.name == "dict.txt" or (path.parent == self.path and path.stem.lower() in _ABOUT_THE_FOLDER):
             return False
         if path.exists() and not path.is_file():
@@ -171,7 +173,7 @@ class Text:
 
     @cached_property
     def _listing(self) -> list[Path]:
-        """Linked folders are followed, and each is read once however many links lead to it."""
+        """Returns the folder's files. Linked folders are followed, each once however many links lead to it."""
         if self.path is None or not self.path.is_dir():
             return []
         found, seen, roots = list[Path](), set[Path](), [self.path]

@@ -1,6 +1,6 @@
 """Writes a text's token ids to a file, each document with the special tokens that its tokenizer gives it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from mpipe.data.store.arrays import FileArray
 from mpipe.data.store.item_ends import SourceFile, ends_path, write_item_ends
-from mpipe.data.store.text import Text
+from mpipe.data.store.text import Progress, Text
 from mpipe.data.tokenize.dictionary import EOS, UNK
 from mpipe.data.tokenize.encoders import Encoder
 from mpipe.data.tokenize.hold_out import hold_out
@@ -20,15 +20,9 @@ _TAIL_TOKENS = 8
 
 
 def encode_subset(
-    text: Text,
-    subset: str,
-    tokenizer: Tokenizer,
-    path: Path,
-    dtype: str,
-    progress: Callable[[float], None],
-    valid: Path | None = None,
+    text: Text, subset: str, tokenizer: Tokenizer, path: Path, dtype: str, progress: Progress, valid: Path | None = None
 ) -> bool:
-    """Moves a part of the ids to `valid`, if that is given. Returns whether the two files, end to end, are the text."""
+    """Writes a subset's ids, some to `valid` if given. Returns whether the two files, end to end, are the text."""
     encoder, sources = tokenizer.encoder(), list[SourceFile]()
 
     def passages() -> Iterator[str | None]:
@@ -68,7 +62,7 @@ def encode_subset(
 
 
 def with_special_tokens(encoder: Encoder, pieces: Iterable[list[int] | None]) -> Iterator[list[int] | None]:
-    """None ends a document. A text that no None follows gets only what the tokenizer itself would add."""
+    """Yields the pieces with special tokens. None ends a document; an unended text gets only the tokenizer's own."""
     tail: list[int] = []
     for ids in pieces:
         if ids is None:

@@ -21,7 +21,7 @@ class _Span(NamedTuple):
     start: int
     stop: int
     is_cut: bool = False
-    """It starts inside a document."""
+    """If true, it starts inside a document."""
 
 
 def valid_tokens(total: int) -> int:
@@ -31,7 +31,7 @@ def valid_tokens(total: int) -> int:
 def hold_out(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encoder: Encoder, valid: Path) -> bool:
     """Moves tokens from the file of `ids` to `valid`. Returns whether they were simply its last ones.
 
-    `ends` has the place where each document of each of the `files` ends.
+    `ends` has the position where each document of each of the `files` ends.
     """
     spans = [span for span in _spans(ids, ends, files, encoder) if span.stop > span.start]
     if sum(span.stop - span.start for span in spans) < 2:
@@ -42,7 +42,7 @@ def hold_out(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encod
         _divide_item_ends(ids, spans, is_tail, encoder, valid)
     with valid.open("wb") as file:
         for start, stop, is_cut in spans:
-            file.write(np.array(encoder.start_ids * (is_cut and not is_tail), ids.dtype).data)
+            file.write(np.array(encoder.start_ids if is_cut and not is_tail else [], ids.dtype).data)
             file.write(ids.read(start, stop).data)
     with ids.path.open("r+b") as file:
         written = width * (spans[0].start if spans else len(ids))
@@ -56,7 +56,7 @@ def hold_out(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encod
 
 
 def _divide_item_ends(ids: FileArray, spans: list[_Span], is_tail: bool, encoder: Encoder, valid: Path) -> None:
-    """Moves them as `hold_out` moves the tokens."""
+    """Moves the item ends as `hold_out` moves the tokens."""
     ends = FileArray.whole(ends_path(ids.path).rename(ids.path.with_suffix(".whole")), DTYPE)
     start = kept = held = 0
     with ends_path(ids.path).open("wb") as train, ends_path(valid).open("wb") as other:
@@ -73,7 +73,7 @@ def _divide_item_ends(ids: FileArray, spans: list[_Span], is_tail: bool, encoder
 
 
 def _spans(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encoder: Encoder) -> Iterator[_Span]:
-    """Each file gives its last documents. What it gives too little or too much is made up by the next."""
+    """Yields the last documents of each file. What one gives too little or too much is made up by the next."""
     wanted, held, start, first = valid_tokens(len(ids)), 0, 0, 0
     for documents, is_prose in (file for file in files if file.documents):
         last = first + documents - 1
@@ -93,7 +93,7 @@ def _spans(ids: FileArray, ends: FileArray, files: Sequence[SourceFile], encoder
 
 
 def _break_near(ids: FileArray, target: int, earliest: int, latest: int, encoder: Encoder) -> int:
-    """The best place near the target to cut prose: after an end token, or else a blank line, or else any line."""
+    """Returns where to cut prose near the target: after an end token, or else a blank line, or else any line."""
     target = min(max(target, earliest), latest)
     reach = max((latest - target) // 4, _LONG_LINE_TOKENS)
     first, last = max(target - reach, earliest), min(target + reach, latest)
@@ -102,17 +102,17 @@ def _break_near(ids: FileArray, target: int, earliest: int, latest: int, encoder
     tokens = ids.read(first - 2, last).tolist()
     texts = {token: encoder.decode([token]) for token in set(tokens)}
 
-    def merit(place: int) -> tuple[bool, bool, bool, int]:
-        before, token = tokens[place - first : place - first + 2]
+    def score(position: int) -> tuple[bool, bool, bool, int]:
+        before, token = tokens[position - first : position - first + 2]
         text = texts[before] + texts[token]
         ends_document = token == encoder.end_id and not encoder.ends_every_line
-        return ends_document, text.endswith("\n\n"), text.endswith("\n"), -abs(place - target)
+        return ends_document, text.endswith("\n\n"), text.endswith("\n"), -abs(position - target)
 
-    return max(range(first, last + 1), key=merit)
+    return max(range(first, last + 1), key=score)
 
 
 def _shortest_document(ends: FileArray) -> list[_Span]:
-    """For data of a few long records, none of which is cut. A single one leaves nothing to validate on."""
+    """Returns the shortest of a few long records, none of which is cut. A single one leaves no validation data."""
     shortest, start, count = _Span(0, _LONGEST_LONE_DOCUMENT + 1), 0, 0
     for stop in (end for chunk in ends.chunks() for end in chunk.tolist()):
         if stop - start >= 2:
@@ -124,9 +124,9 @@ def _shortest_document(ends: FileArray) -> list[_Span]:
 
 def _move(file: BinaryIO, start: int, stop: int, destination: int) -> int:
     """Moves bytes towards the start of a file, so that no second copy of it is needed. Returns where they end."""
-    for place in range(start, stop, 8 * CHUNK):
-        file.seek(place)
-        content = file.read(min(8 * CHUNK, stop - place))
+    for position in range(start, stop, 8 * CHUNK):
+        file.seek(position)
+        content = file.read(min(8 * CHUNK, stop - position))
         file.seek(destination)
         destination += file.write(content)
     return destination

@@ -1,17 +1,13 @@
-"""What every model type of `transformers` has to tell mpipe."""
+"""Defines what every model type of `transformers` has to tell mpipe."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
+from mpipe.interop.fields import Count
 from mpipe.interop.naming import Naming
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.options import Activation
-
-Count = Annotated[int, Field(ge=1)]
-Layers = Annotated[int, Field(ge=1, le=512)]
-Positive = Annotated[float, Field(gt=0)]
-Rate = Annotated[float, Field(ge=0, lt=1)]
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_accurate",
@@ -36,7 +32,7 @@ def activation_name(activation: Activation) -> str:
 
 
 class Config(BaseModel):
-    """The options that change the mathematics, as a config object of `transformers` has them.
+    """Holds the options that change the mathematics, as a config object of `transformers` has them.
 
     An option that mpipe lacks is a field that takes only its usual value, so that it is refused by name.
     """
@@ -45,7 +41,7 @@ class Config(BaseModel):
 
     class_name: ClassVar[str]
     prefix: ClassVar[str]
-    """Of every key but the head's. Files that were saved without a head lack it."""
+    """This starts every key but the head's. Files that were saved without a head lack it."""
     naming: ClassVar[Naming]
     sizes: ClassVar[tuple[str, ...]] = ()
     """Every real config of the type has these keys. Without them, `transformers` would assume some other model."""
@@ -55,7 +51,7 @@ class Config(BaseModel):
     is_causal: Literal[True] = True
     attention_chunk_size: None = None
     transformers_weights: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
-    """The file that holds the weights, if it has not the usual name."""
+    """This file holds the weights, if they are not under the usual name."""
     quantization_config: None = None
     auto_map: dict[str, Any] = {}
 
@@ -82,10 +78,5 @@ class Config(BaseModel):
 
     @classmethod
     def document(cls, architecture: Architecture) -> dict[str, Any]:
-        """The nearest config of this type. Reading it back tells whether it is the same model."""
+        """Returns the nearest config of this type. Reading it back tells whether it is the same model."""
         raise NotImplementedError
-
-
-def check_divides(parts: int, whole: int, names: str) -> None:
-    if whole % parts:
-        raise ValueError(f"{names}: {whole} is not a multiple of {parts}")

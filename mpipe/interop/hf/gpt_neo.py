@@ -1,20 +1,11 @@
-"""EleutherAI's GPT-Neo as `transformers` stores it."""
+"""Describes EleutherAI's GPT-Neo as `transformers` stores it."""
 
 from dataclasses import replace
 from typing import Any, Literal
 
+from mpipe.interop.fields import Count, Layers, Positive, Rate, check_divides
 from mpipe.interop.hf import gpt2
-from mpipe.interop.hf.family import (
-    ACTIVATIONS,
-    ActivationName,
-    Config,
-    Count,
-    Layers,
-    Positive,
-    Rate,
-    activation_name,
-    check_divides,
-)
+from mpipe.interop.hf.family import ACTIVATIONS, ActivationName, Config, activation_name
 from mpipe.interop.naming import Naming
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.named import gpt_neo
