@@ -51,7 +51,7 @@ def tokens_per_second(choice: KernelChoice) -> float:
     words += [f"tokens_per_sample={LENGTH}", "batch_size=512", "host_memory=64GiB", f"kernels={choice}"]
     recipe = load_recipe(None, split_words(words, ())[1])
     catalogue = Catalogue(parse_devices(CARD), recipe.settings)
-    return choose_plan(TextJob(recipe, QWEN_1_5B), catalogue, lambda work: work()).forecast.tokens_per_second
+    return choose_plan(TextJob(recipe, QWEN_1_5B), catalogue, lambda work: work()).tokens_per_second
 
 
 def main() -> None:

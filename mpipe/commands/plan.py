@@ -7,6 +7,7 @@ from mpipe.commands.invocation import Invocation
 from mpipe.hardware.specs import parse_devices
 from mpipe.jobs.text_job import TextJob, check_recipe
 from mpipe.measure.catalogue import Catalogue
+from mpipe.planner.plan_file import to_document
 from mpipe.planning.choice import Devices, Once, choose_plan, refuse_the_hopeless
 from mpipe.planning.no_fit import NoFitError
 from mpipe.planning.what_if import WhatIf, length_words
@@ -39,12 +40,12 @@ def _show(call: Invocation, devices: Devices, once: Once, is_first: bool) -> int
         error.args, error.details = (f"{error}{remark}",), {**error.details, **extra}
         raise
     if out := call.arguments.get("out"):
-        text = page.render(f"A plan for {recipe.name}", planned.plan, planned.forecast, planned.costs)
+        text = page.render(f"A plan for {recipe.name}", planned)
         once(lambda: Path(out).expanduser().write_text(text, encoding="utf-8"))
     if is_first and "--json" in call.flags:
-        say(json.dumps(planned.document | extra))
+        say(json.dumps(to_document(planned) | extra))
     elif is_first:
-        say(describe_plan(planned.plan, planned.forecast, planned.costs) + remark)
+        say(describe_plan(planned) + remark)
     return 0
 
 

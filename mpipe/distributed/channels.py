@@ -23,9 +23,10 @@ _HEADER_BYTES = 2048
 class Channel(ABC):
     """Activations travel in the sender's type, so nothing overflows in transit, and arrive in the receiver's."""
 
-    def __init__(self, transport: Transport, device: torch.device, dtypes: Sequence[torch.dtype]) -> None:
+    def __init__(self, transport: Transport, dtypes: Sequence[torch.dtype]) -> None:
         """Takes the type that each rank computes in."""
-        self._transport, self._device, self._dtypes, self._dtype = transport, device, dtypes, dtypes[transport.rank]
+        self.transport, self._device = transport, transport.device.torch_device
+        self._dtypes, self._dtype = dtypes, dtypes[transport.rank]
 
     @abstractmethod
     def send(self, message: Message, shape: tuple[int, ...], peer: int) -> list[Transfer]: ...
@@ -41,10 +42,10 @@ class StaticChannel(Channel):
         (tensor,) = message if isinstance(message, tuple) else (message,)
         if not isinstance(tensor, Tensor):
             tensor = torch.zeros(shape, dtype=self._dtype, device=self._device)
-        return [self._transport.send(tensor.detach().contiguous(), peer)]
+        return [self.transport.send(tensor.detach().contiguous(), peer)]
 
     def receive(self, shape: tuple[int, ...], peer: int) -> Arrival:
-        transfer = self._transport.receive(torch.empty(shape, dtype=self._dtypes[peer], device=self._device), peer)
+        transfer = self.transport.receive(torch.empty(shape, dtype=self._dtypes[peer], device=self._device), peer)
         return lambda: transfer.wait().to(self._dtype)
 
 
@@ -60,18 +61,18 @@ class DynamicChannel(Channel):
                 raise UserError(f"A layer passes on {len(leaves)} tensors, too many to send. Stack some of them.")
             header = torch.frombuffer(bytearray(text.ljust(_HEADER_BYTES)), dtype=torch.uint8)
         filled = (each.detach().contiguous() for each in leaves if each is not None and each.numel())
-        first = self._transport.send(header, peer, between_hosts=True)
-        return [first, *(self._transport.send(_as_bytes(each), peer) for each in filled)]
+        first = self.transport.send(header, peer, between_hosts=True)
+        return [first, *(self.transport.send(_as_bytes(each), peer) for each in filled)]
 
     def receive(self, shape: tuple[int, ...], peer: int) -> Arrival:
         with on_host():
-            header = self._transport.receive(torch.empty(_HEADER_BYTES, dtype=torch.uint8), peer, between_hosts=True)
+            header = self.transport.receive(torch.empty(_HEADER_BYTES, dtype=torch.uint8), peer, between_hosts=True)
             form, entries = pickle.loads(header.wait().numpy().tobytes())
         tensors = [
             entry and torch.empty(entry[0], dtype=getattr(torch, entry[1]), device=self._device) for entry in entries
         ]
         transfers = [
-            self._transport.receive(_as_bytes(each), peer) for each in tensors if each is not None and each.numel()
+            self.transport.receive(_as_bytes(each), peer) for each in tensors if each is not None and each.numel()
         ]
 
         def leaf(index: int) -> Tensor | None:

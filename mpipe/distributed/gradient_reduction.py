@@ -3,13 +3,12 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from mpipe.distributed.transport import Transfer, Transport
-from mpipe.hardware.device import Device
 from mpipe.planner.ownership import Piece
 from mpipe.planner.routes import Ranks
 
@@ -59,22 +58,20 @@ class _Window:
             then()
 
 
+class Tensors(Protocol):
+    def weight(self, piece: Piece) -> Tensor: ...
+
+    def gradient(self, piece: Piece) -> Tensor: ...
+
+
 class GradientReduction:
     def __init__(
-        self,
-        pieces: Sequence[Piece],
-        weight_of: Callable[[Piece], Tensor],
-        gradient_of: Callable[[Piece], Tensor],
-        transport: Transport,
-        device: Device,
-        dtypes: Sequence[torch.dtype],
-        bucket_elements: int,
+        self, pieces: Sequence[Piece], own: Tensors, transport: Transport, dtypes: Sequence[torch.dtype], bucket: int
     ) -> None:
-        """Takes the type of each rank's weights."""
-        self._transport, self._device, self._dtypes = transport, device, dtypes
-        self._bucket_elements = bucket_elements
-        self._gradients = self._buckets(pieces, lambda piece: piece.contributors, gradient_of)
-        self._weights = self._buckets(pieces, lambda piece: piece.holders, weight_of)
+        """Takes the type of each rank's weights, and the elements of a bucket."""
+        self._transport, self._device, self._dtypes, self._bucket_elements = transport, transport.device, dtypes, bucket
+        self._gradients = self._buckets(pieces, lambda piece: piece.contributors, own.gradient)
+        self._weights = self._buckets(pieces, lambda piece: piece.holders, own.weight)
 
     def reduce_gradients(self) -> None:
         """Sums them in fp32, whatever type each rank keeps them in."""
@@ -87,9 +84,8 @@ class GradientReduction:
             message, places = _lay_out(window.take_scratch(), parts)
             if not is_owner:
                 _copy(places, parts)
-            window.add(
-                self._transport.collect(message, owner, ranks), partial(_add, parts, places) if is_owner else None
-            )
+            transfer = self._transport.collect(message, owner, ranks)
+            window.add(transfer, partial(_add, parts, places) if is_owner else None)
         window.drain()
 
     def broadcast_weights(self) -> None:
@@ -103,9 +99,8 @@ class GradientReduction:
             message, places = _lay_out(window.take_scratch().view(self._dtypes[owner]), parts)
             if is_owner:
                 _copy(places, parts)
-            window.add(
-                self._transport.broadcast(message, owner, ranks), None if is_owner else partial(_copy, parts, places)
-            )
+            transfer = self._transport.broadcast(message, owner, ranks)
+            window.add(transfer, None if is_owner else partial(_copy, parts, places))
         window.drain()
 
     def _can_travel(self, parts: Sequence[Tensor], dtype: torch.dtype) -> bool:

@@ -41,7 +41,7 @@ class Transfer:
 
 class Transport:
     def __init__(self, world: World, device: Device) -> None:
-        self.rank, self.heartbeat, self._world, self._device = world.rank, world.heartbeat, world, device
+        self.rank, self.heartbeat, self.world, self.device = world.rank, world.heartbeat, world, device
         self._cards = world.gather(nccl.identify_card(device.card, world.rank) if nccl_is_allowed() else None)
         self._groups: dict[Ranks, dist.ProcessGroup] = {}
         self._host_groups: dict[Ranks, dist.ProcessGroup] = {}
@@ -77,7 +77,7 @@ class Transport:
                 if self.uses_nccl(ranks) and ranks not in self._groups:
                     self._groups[ranks] = nccl.new_group(ranks)
         by_nccl = [ranks for ranks, _ in new if self.uses_nccl(ranks)]
-        try_links(self._world, self._device, by_nccl, self._warm_up, self.uses_nccl)
+        try_links(self.world, self.device, by_nccl, self._warm_up, self.uses_nccl)
         return bool(by_nccl)
 
     def close(self) -> None:
@@ -88,8 +88,8 @@ class Transport:
         self._groups, self._host_groups, self._used = {}, {}, set()
 
     def _warm_up(self, ranks: Ranks) -> None:
-        self._device.release_cache()
-        pattern = torch.arange(_FIRST_USE_ELEMENTS, dtype=torch.float32, device=self._device.torch_device) % 251
+        self.device.release_cache()
+        pattern = torch.arange(_FIRST_USE_ELEMENTS, dtype=torch.float32, device=self.device.torch_device) % 251
         arrivals = []
         for root in ranks[:2]:
             message = pattern.clone() if self.rank == root else torch.zeros_like(pattern)
@@ -100,7 +100,7 @@ class Transport:
         if (ranks, True) in self._used:
             self.all_reduce(message := pattern.clone(), ranks)
             arrivals.append((message, len(ranks)))
-        self._device.synchronize()
+        self.device.synchronize()
         for message, summands in arrivals:
             expect(message, pattern * summands)
 

@@ -2,22 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import combinations
+from typing import Any
 
 from mpipe.config.settings import KernelChoice, Precision, Settings
 from mpipe.errors import UserError
 from mpipe.hardware import host
 from mpipe.hardware.cards import CARDS, Card
-from mpipe.hardware.kernels import TRITON_KERNELS, Kernel, Kernels
+from mpipe.hardware.kernels import TRITON_KERNELS, Kernel
 from mpipe.hardware.specs import DeviceSpec
-from mpipe.hardware.traits import (
-    LATE_DRIVER_BYTES,
-    Traits,
-    card_budget,
-    card_traits,
-    choose_precisions,
-)
+from mpipe.hardware.traits import LATE_DRIVER_BYTES, Traits, card_budget, card_traits, choose_precisions
 from mpipe.measure.probes import deferrable, micro_batch_sizes, plan_probes, widths
 from mpipe.measure.trace import Call, Tracer, Work
 from mpipe.planner.cost.profile import (
@@ -75,9 +70,9 @@ def work_seconds(work: Work, card: Card, precision: Precision) -> float:
     return max(sum(kernels) + len(work) * _KERNEL_SECONDS, len(work) * _LAUNCH_SECONDS)
 
 
-def _step_bytes(workload: Workload, precision: Precision, kernels: Kernels) -> int:
+def _step_bytes(workload: Workload, precision: Precision, traits: Traits) -> int:
     """Returns the memory traffic per parameter: the norm, the update, zeroing, and any casts and rounding."""
-    if workload.rule.kernel not in kernels.fused:
+    if workload.rule.kernel not in traits.fused:
         return 40 if precision == "fp32" else 82 if workload.memory_efficient else 46
     weight, gradient, master, state = (each.nbytes(1) for each in workload.formats(precision))
     return 3 * gradient + 2 * (master + state * len(workload.rule.state_names)) + (weight if weight != master else 0)
@@ -85,10 +80,8 @@ def _step_bytes(workload: Workload, precision: Precision, kernels: Kernels) -> i
 
 def _host_costs(workload: Workload, precision: Precision, card: Card) -> HostCosts:
     """Assumes that the CPU widens and rounds within its cache, so RAM sees each tensor read and written once."""
-    _, gradients, state = (
-        size / max(workload.model.count_parameters(True), 1) for size in workload.state_bytes(precision)
-    )
-    formats = workload.formats(precision)
+    formats, trained = workload.formats(precision), max(workload.model.count_parameters(trained_only=True), 1)
+    _, gradients, state = (size / trained for size in workload.state_bytes(precision))
     weights, link = formats.weight.nbytes(1), _PCIE_BYTES_PER_SECOND[card.pcie]
     traffic = 2 * (weights + gradients + state)
     copied = gradients + weights * (2 if formats.master == formats.weight else 1)
@@ -111,33 +104,12 @@ class Catalogue:
         self._host_memory = settings.parallel.host_memory or host.available_memory()
 
     def outline(self) -> Profile:
-        devices = [
-            DeviceProfile(
-                label,
-                card.name,
-                precision,
-                budget,
-                chunk_elements=traits_of(card).chunk_elements,
-                fixed_bytes=_WORKSPACE_BYTES,
-                alignment=traits_of(card).alignment,
-                machine=rank // CARDS_PER_MACHINE,
-                process_bytes=_PROCESS_BYTES,
-                host=UNMEASURED_HOST,
-                kernels=traits_of(card, self._choice).kernels(precision),
-            )
-            for rank, (label, card, precision, budget) in enumerate(
-                zip(self.labels, self._cards, self.precisions, self.budgets)
-            )
-        ]
+        devices = list(map(self._outline, range(len(self._cards))))
         links = {pair: self._link(*pair) for pair in combinations(range(len(devices)), 2)}
         return Profile(devices, links, True, {device.machine: self._host_memory for device in devices})
 
     def survey(self, workload: Workload, group_size: int) -> Profile:
-        sizes = [
-            size
-            for size in micro_batch_sizes(workload)
-            if size == 1 or size * workload.tokens_per_sample <= _MOST_TOKENS
-        ]
+        sizes = micro_batch_sizes(workload, _MOST_TOKENS)
         shares = [(key, width) for key in workload.model.examples for width in widths(workload.model, key, group_size)]
         probes = {Probe(key, size, width) for key, width in shares for size in sizes}
         self._probes |= probes
@@ -150,46 +122,42 @@ class Catalogue:
             self._deferring |= plan_probes(plan, workload.model, rank, deferring=True)
         return self._profile(workload)
 
+    def _outline(self, rank: int) -> DeviceProfile:
+        traits, precision = self.traits[rank], self.precisions[rank]
+        return DeviceProfile(
+            self.labels[rank],
+            self._cards[rank].name,
+            precision,
+            self.budgets[rank],
+            chunk_elements=traits.chunk_elements,
+            fixed_bytes=_WORKSPACE_BYTES,
+            alignment=traits.alignment,
+            machine=rank // CARDS_PER_MACHINE,
+            process_bytes=_PROCESS_BYTES,
+            host=UNMEASURED_HOST,
+            kernels=traits.kernels(precision),
+        )
+
     def _profile(self, workload: Workload) -> Profile:
-        costs_of = cache(self._costs)  # One table for all cards of a kind, which is how the search knows them alike.
-        host_costs, outline = cache(_host_costs), self.outline()
-        devices = [
-            replace(
-                device,
-                costs=costs_of(workload, card, device.precision),
-                deferrals=self._deferrals(workload, card, device.precision),
-                step_seconds_per_parameter=_step_bytes(workload, device.precision, device.kernels)
-                / (1e9 * card.bandwidth * _BANDWIDTH_EFFICIENCY),
-                host=host_costs(workload, device.precision, card),
-            )
-            for device, card in zip(outline.devices, self._cards)
-        ]
+        # All cards of a kind get one table of costs, which is how the search knows them alike.
+        outline, estimates = self.outline(), cache(partial(self._estimates, workload))
+        devices = [replace(each, **estimates(card, each.precision)) for each, card in zip(outline.devices, self._cards)]
         return replace(outline, devices=devices)
 
-    def _tracer(self, workload: Workload, card: Card, precision: Precision) -> Tracer:
-        traits = traits_of(card, self._choice)
+    def _estimates(self, workload: Workload, card: Card, precision: Precision) -> dict[str, Any]:
+        traits, seconds = traits_of(card, self._choice), partial(work_seconds, card=card, precision=precision)
         # The two 16-bit types have the same sizes, so one trace serves both.
-        key = (workload, precision == "fp32", traits.kernels(precision))
-        if key not in self._tracers:
-            self._tracers[key] = Tracer(workload, precision, traits)
-        return self._tracers[key]
-
-    def _deferrals(self, workload: Workload, card: Card, precision: Precision) -> dict[Probe, Deferral]:
-        deferrals = {}
+        key, costs, deferrals = (workload, precision == "fp32", traits.kernels(precision)), {}, {}
+        tracer = self._tracers.setdefault(key, Tracer(workload, precision, traits))
+        for probe in self._probes:
+            forward, backward, sizes, _ = tracer.trace(probe)
+            costs[probe] = UnitCost(seconds(forward), seconds(backward), *sizes)
         for probe in self._deferring:
-            _, backward, sizes, weights = self._tracer(workload, card, precision).trace(probe, defers=True)
-            assert weights
-            early, late = (work_seconds(work, card, precision) for work in (backward, weights))
-            deferrals[probe] = Deferral(late / (early + late), *sizes)
-        return deferrals
-
-    def _costs(self, workload: Workload, card: Card, precision: Precision) -> dict[Probe, UnitCost]:
-        tracer = self._tracer(workload, card, precision)
-        traces = {probe: tracer.trace(probe) for probe in self._probes}
-        return {
-            probe: UnitCost(work_seconds(forward, card, precision), work_seconds(backward, card, precision), *sizes)
-            for probe, (forward, backward, sizes, _) in traces.items()
-        }
+            _, backward, sizes, weights = tracer.trace(probe, defers=True)
+            deferrals[probe] = Deferral(seconds(weights) / (seconds(backward) + seconds(weights)), *sizes)
+        step = _step_bytes(workload, precision, traits) / (1e9 * card.bandwidth * _BANDWIDTH_EFFICIENCY)
+        host_costs = _host_costs(workload, precision, card)
+        return {"costs": costs, "deferrals": deferrals, "step_seconds_per_parameter": step, "host": host_costs}
 
     def _link(self, low: int, high: int) -> Link:
         one, other = self._cards[low], self._cards[high]

@@ -6,17 +6,15 @@ from functools import partial
 
 from mpipe.config.settings import Settings
 from mpipe.distributed.transport import Transport
-from mpipe.distributed.world import World
 from mpipe.hardware import host
-from mpipe.hardware.device import Device
 from mpipe.hardware.host import share_of_memory
 from mpipe.hardware.traits import choose_precisions
 from mpipe.measure.kernel_trials import choose_on_every_rank
 from mpipe.measure.links import measure_links
 from mpipe.measure.pooling import pool_timings
 from mpipe.measure.probes import plan_probes
-from mpipe.measure.profiler import Profiler
-from mpipe.planner.cost.profile import UNMEASURED_HOST, DeviceProfile, Probe, Profile, UnitCost
+from mpipe.measure.profiler import Known, Profiler
+from mpipe.planner.cost.profile import UNMEASURED_HOST, DeviceProfile, Profile
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan import Plan
@@ -30,9 +28,9 @@ _USABLE_SHARE_OF_RAM = 0.95
 
 
 class LiveDevices:
-    def __init__(self, world: World, transport: Transport, device: Device, settings: Settings) -> None:
-        self._world, self._transport, self._device = world, transport, device
-        self._options = settings.parallel
+    def __init__(self, transport: Transport, settings: Settings) -> None:
+        world, device = transport.world, transport.device
+        self._world, self._transport, self._device, self._options = world, transport, device, settings.parallel
         self.labels, traits = zip(*world.gather((device.spec.label, device.traits)))
         self.precisions = choose_precisions(traits, settings)
         world.heartbeat.begin("trying the kernels")
@@ -48,7 +46,7 @@ class LiveDevices:
         self._ceiling = 2**62
         self._take_budgets()
         self._profilers: dict[Workload, Profiler] = {}
-        self._adopted: Mapping[Probe, UnitCost | None] = {}
+        self._adopted: Known = {}
 
     def outline(self) -> Profile:
         device, rank = self._device, self._world.rank
@@ -66,8 +64,7 @@ class LiveDevices:
             host=UNMEASURED_HOST if device.can_offload else None,
             kernels=device.traits.kernels(self.precisions[rank]),
         )
-        devices, free = zip(*self._world.gather((own, host.available_memory())))
-        limits = self._world.gather(self._options.host_memory)
+        devices, free, limits = zip(*self._world.gather((own, host.available_memory(), self._options.host_memory)))
         host_memory = {}
         for each, available, limit in zip(devices, free, limits):
             running = sum(other.process_bytes for other in devices if other.machine == each.machine)
@@ -86,7 +83,7 @@ class LiveDevices:
         profiler.measure_deferrals(probes(deferring=True))
         return self._gather(workload)
 
-    def adopt(self, costs: Mapping[Probe, UnitCost | None]) -> None:
+    def adopt(self, costs: Known) -> None:
         """Takes the costs that a job has measured on this rank, which no later call measures again."""
         self._adopted = costs
 
@@ -102,20 +99,16 @@ class LiveDevices:
         """Returns this worker's share of the free memory of its card, or of its machine's CPU."""
         world, device = self._world, self._device
         pool = (world.rank_info.machine, device.card)
-        sharers = {
-            rank: user
-            for rank, user in enumerate(world.gather((pool, device.free_bytes(), device.spec.cap)))
-            if user[0] == pool
-        }
-        shares = share_of_memory(min(free for _, free, _ in sharers.values()), [cap for _, _, cap in sharers.values()])
-        return dict(zip(sharers, shares))[world.rank]
+        pools, free, caps = zip(*world.gather((pool, device.free_bytes(), device.spec.cap)))
+        ranks = [rank for rank, other in enumerate(pools) if other == pool]
+        shares = share_of_memory(min(free[rank] for rank in ranks), [caps[rank] for rank in ranks])
+        return shares[ranks.index(world.rank)]
 
     def _profiler(self, workload: Workload) -> Profiler:
         if workload not in self._profilers:
-            rank, may_offload = self._world.rank, self._device.can_offload and self._options.offload != "none"
-            self._profilers[workload] = Profiler(
-                self._device, workload, self.precisions[rank], self.budgets[rank], may_offload, self._adopted
-            )
+            may_offload = self._device.can_offload and self._options.offload != "none"
+            limits = (self.precisions[self._world.rank], self.budgets[self._world.rank], may_offload)
+            self._profilers[workload] = Profiler(self._device, workload, *limits, self._adopted)
         return self._profilers[workload]
 
     def _gather(self, workload: Workload) -> Profile:

@@ -13,12 +13,12 @@ from mpipe.planner.plan import Plan
 _MOST_TOKENS = 2**14
 
 
-def micro_batch_sizes(workload: Workload) -> list[int]:
+def micro_batch_sizes(workload: Workload, most_tokens: int = _MOST_TOKENS) -> list[int]:
     """Returns about each power of two, lowered where that cuts the update more evenly."""
     samples = workload.samples
     powers = [2**n for n in range(samples.bit_length() + 1)]
     sizes = sorted({math.ceil(samples / math.ceil(samples / power)) for power in powers})
-    return [size for size in sizes if size == 1 or size * workload.tokens_per_sample <= _MOST_TOKENS]
+    return [size for size in sizes if size == 1 or size * workload.tokens_per_sample <= most_tokens]
 
 
 def widths(model: Model, key: CostKey, group_size: int) -> list[int]:
@@ -32,11 +32,8 @@ def widths(model: Model, key: CostKey, group_size: int) -> list[int]:
 
 def deferrable(probes: Iterable[Probe], model: Model) -> set[Probe]:
     """Returns those on which the search may defer weight gradients, which it does only on whole units."""
-    return {
-        probe
-        for probe in probes
-        if model.examples[probe.key].can_defer and [probe.width] == widths(model, probe.key, 1)
-    }
+    able = {key: len(model.whole.along(unit.axis)) for key, unit in model.examples.items() if unit.can_defer}
+    return {probe for probe in probes if able.get(probe.key) == probe.width}
 
 
 def plan_probes(plan: Plan, model: Model, rank: int, deferring: bool = False) -> set[Probe]:

@@ -32,6 +32,9 @@ _TIMING_SECONDS, _MOST_REPEATS = 0.03, 9
 _MOST_DEFERRED_SHARE = 0.5
 _STEP_SAMPLE_ELEMENTS, _LEAST_COPY_BYTES, _MOST_COPY_BYTES = 2**24, 2**20, 2**25
 
+Known = Mapping[Probe, UnitCost | None]
+"""What a job has measured itself, with None for what did not fit."""
+
 
 def _usual_seconds(times: Sequence[float]) -> float:
     """Returns the mean, as an update adds its passes up. A hiccup is clipped, or it would count for too much."""
@@ -41,15 +44,8 @@ def _usual_seconds(times: Sequence[float]) -> float:
 
 class Profiler:
     def __init__(
-        self,
-        device: Device,
-        workload: Workload,
-        precision: Precision,
-        budget: int,
-        may_offload: bool,
-        known: Mapping[Probe, UnitCost | None],
+        self, device: Device, workload: Workload, precision: Precision, budget: int, may_offload: bool, known: Known
     ) -> None:
-        """Takes as `known` what the job has measured itself, with None for what did not fit."""
         self._device, self._workload, self._precision, self._budget = device, workload, precision, budget
         self._costs, self._tried = {probe: cost for probe, cost in known.items() if cost}, set(known)
         self._keys = [key for key in workload.model.examples if not any(probe.key == key for probe in known)]

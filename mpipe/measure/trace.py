@@ -48,7 +48,7 @@ class Trace(NamedTuple):
     forward: Work
     backward: Work
     sizes: tuple[int, int, int]
-    weights: Work | None
+    weights: Work
 
 
 class Tracer:
@@ -69,7 +69,7 @@ class Tracer:
                 bench = UnitBench(device, self._workload, self._precision, probe.key, probe.width, probe.loss_chunk)
                 reading = bench.run(probe.micro_batch_size, defers)
             forward, backward = (counter.calls[slice(*marks)] for marks in reading[:2])
-            weights = counter.calls[slice(*reading.weights)] if reading.weights else None
+            weights = counter.calls[slice(*reading.weights)] if reading.weights else ()
             self._traces[probe, defers] = Trace(forward, backward, reading.sizes, weights)
         return self._traces[probe, defers]
 

@@ -13,13 +13,7 @@ from torch.autograd import Function
 
 from mpipe.hardware.kernels import Kernels
 from mpipe.ops.gradients import add_column_sums_, gradient_if_trained
-from mpipe.ops.launch import (
-    TILE,
-    Argument,
-    launch,
-    launch_with_bias_gradient,
-    tile_grid,
-)
+from mpipe.ops.launch import TILE, Argument, launch, launch_with_bias_gradient, tile_grid
 
 
 class Mask(NamedTuple):

@@ -10,6 +10,7 @@ from statistics import fmean, median
 
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import predict, predicted_spans, replica_seconds, update_seconds
+from mpipe.planner.cost.profile import UnitCost
 from mpipe.planner.cost.simulate import busy_seconds
 from mpipe.planner.plan import Plan, apportion_to_all
 
@@ -77,11 +78,7 @@ class Correction:
 def _slowed(costs: Costs, factors: dict[int, float]) -> Costs:
     devices = list(costs.profile.devices)
     for rank, factor in factors.items():
-        scaled = {
-            probe: cost._replace(
-                forward_seconds=factor * cost.forward_seconds, backward_seconds=factor * cost.backward_seconds
-            )
-            for probe, cost in devices[rank].costs.items()
-        }
+        measured = devices[rank].costs
+        scaled = {probe: UnitCost(factor * own[0], factor * own[1], *own[2:]) for probe, own in measured.items()}
         devices[rank] = replace(devices[rank], costs=scaled)
     return Costs(replace(costs.profile, devices=devices), costs.workload)

@@ -1,5 +1,6 @@
 """`plan.yaml`: a plan with its predictions. Reading it back ignores the predictions and checks the rest."""
 
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,6 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from mpipe.errors import UserError, did_you_mean, first_problem
 from mpipe.model.model import Model
 from mpipe.model.spec import Share
-from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import Forecast
 from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage
 from mpipe.utils.files import read_yaml
@@ -19,6 +19,7 @@ FORMAT_VERSION = 2
 """Version 1 has no `loss_chunk` and no `kernels`, and is read as it is."""
 _AXES = ("heads", "ffn", "vocab")
 """A file has these names for the fields of a `Share`."""
+_UNIT_LISTS = ("units", "recompute", "offload_optimizer", "stream")
 _Range = tuple[NonNegativeInt, NonNegativeInt]
 
 
@@ -73,8 +74,8 @@ class _Document(_Entry):
     longest_tokens_per_sample: Any = None
 
 
-def to_document(plan: Plan, forecast: Forecast, costs: Costs) -> dict[str, Any]:
-    devices, workload = costs.profile.devices, costs.workload
+def to_document(forecast: Forecast) -> dict[str, Any]:
+    plan, costs = forecast.plan, forecast.costs
     ranks: list[dict[str, Any]] = [
         {
             "device": device.label,
@@ -86,23 +87,17 @@ def to_document(plan: Plan, forecast: Forecast, costs: Costs) -> dict[str, Any]:
             "offloaded_bytes": predicted.offloaded_bytes,
             "memory": predicted.memory._asdict(),
             "busy": round(predicted.busy, 3),
-            "units": [],
-            "recompute": [],
-            "offload_optimizer": [],
-            "stream": [],
+            **{key: [] for key in _UNIT_LISTS},
             "deferred": 0,
         }
-        for device, predicted in zip(devices, forecast.ranks)
+        for device, predicted in zip(costs.profile.devices, forecast.ranks)
     ]
     for replica, stage, shard in plan.placements():
         entry = ranks[shard.rank]
-        entry["units"] += stage.units
         entry["deferred"] = stage.deferred
         if shard.loss_chunk:
             entry["loss_chunk"] = shard.loss_chunk
-        for key, chosen in zip(
-            ("recompute", "offload_optimizer", "stream"), (stage.recompute, *stage.residency(shard))
-        ):
+        for key, chosen in zip(_UNIT_LISTS, (stage.units, stage.recompute, *stage.residency(shard))):
             entry[key] += [unit for unit in stage.units if unit in chosen]
         if len(plan.replicas) > 1:
             entry["replica"] = plan.replicas.index(replica)
@@ -112,7 +107,7 @@ def to_document(plan: Plan, forecast: Forecast, costs: Costs) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "fits": forecast.fits,
         "estimated": costs.profile.estimated,
-        "parameters": workload.model.count_parameters(),
+        "parameters": costs.model.count_parameters(),
         "tokens_per_second": forecast.tokens_per_second,
         "seconds_per_update": forecast.seconds_per_update,
         "host_bytes": forecast.host_bytes,
@@ -121,8 +116,8 @@ def to_document(plan: Plan, forecast: Forecast, costs: Costs) -> dict[str, Any]:
     }
 
 
-def to_yaml(document: dict[str, Any]) -> str:
-    return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=110)
+def to_yaml(forecast: Forecast) -> str:
+    return yaml.safe_dump(to_document(forecast), sort_keys=False, default_flow_style=None, width=110)
 
 
 def read_plan(path: Path, model: Model, devices: int) -> tuple[Plan, list[str | None]]:
@@ -137,7 +132,7 @@ def read_plan(path: Path, model: Model, devices: int) -> tuple[Plan, list[str | 
         return _plan(document, model), [entry.device for entry in document.ranks]
     except ValueError as error:
         reason = first_problem(error) if isinstance(error, ValidationError) else str(error)
-        raise UserError(f"The plan {path} cannot run: {reason.rstrip('.')}{'.' * (reason[-1] != '?')}") from None
+        raise UserError(f"The plan {path} cannot run: {reason.rstrip('.')}{'' if reason[-1] == '?' else '.'}") from None
 
 
 def _plan(document: _Document, model: Model) -> Plan:
@@ -150,20 +145,16 @@ def _plan(document: _Document, model: Model) -> Plan:
     total_share = sum(entry.state_share for entry in entries)
     if not total_share:
         raise ValueError("no replica has a state_share above 0")
-    replicas = []
+    replicas, has_deferrable = [], not model.learns or any(unit.can_defer for unit in model.units.values())
     for index, options in enumerate(entries):
         members = {rank: entry for rank, entry in working.items() if entry.replica == index}
         try:
             stages = _stages(members, model)
         except ValueError as error:
             raise ValueError(f"in replica {index}, {error}" if len(entries) > 1 else error) from None
-        share = options.state_share / total_share
-        replicas.append(
-            Replica(stages, options.micro_batch_size, options.overlap, options.samples, share, options.group_size)
-        )
-    has_deferrable = not model.learns or any(unit.can_defer for unit in model.units.values())
-    for replica in replicas:
-        for stage in replica.stages:
+        replica = replace(Replica(stages, **options.model_dump()), state_share=options.state_share / total_share)
+        replicas.append(replica)
+        for stage in stages:
             if stage.deferred and not (has_deferrable and replica.can_defer(stage)):
                 raise ValueError(
                     f"rank {stage.ranks[0]} cannot defer weight gradients with streamed units, a group_size above 1 "
@@ -192,7 +183,7 @@ def _stages(members: dict[int, _RankEntry], model: Model) -> tuple[Stage, ...]:
                 f"{ends[0]} cannot be streamed, only attn and mlp units, and layers with no buffers or shared weights"
             )
     if missing := [unit for unit, ranks in holders.items() if not ranks]:
-        raise ValueError(f"there is a gap: no rank has {', '.join(missing[:4])}{', ...' * (len(missing) > 4)}")
+        raise ValueError(f"there is a gap: no rank has {', '.join(missing[:4])}{', ...' if missing[4:] else ''}")
     if ends := sorted(unit for unit in recompute if not model.units[unit].can_recompute):
         raise ValueError(f"{ends[0]} cannot be recomputed, only attn and mlp units, and layers that keep no state")
 
@@ -234,7 +225,7 @@ def _shards(unit: str, holders: dict[int, _RankEntry], model: Model) -> tuple[Sh
                 fault = "an empty share" if not part else "a gap" if part.start > reached else "an overlap"
                 raise ValueError(
                     f"there is {fault} in the {axis} of {unit}, at {min(reached, part.start)}: "
-                    f"the shares of rank{'s' * (len(holders) > 1)} {ranks} must cover 0 to {total} once"
+                    f"the shares of {'ranks' if len(holders) > 1 else 'rank'} {ranks} must cover 0 to {total} once"
                 )
             reached = part.stop
     return shards

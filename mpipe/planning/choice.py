@@ -1,7 +1,7 @@
 """Takes a job from measurements to a plan that is known to fit, or to an explanation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -54,17 +54,6 @@ class Devices(Protocol):
         """Adds the costs of exactly this plan's shares, and takes what its links need out of the budgets."""
 
 
-@dataclass(frozen=True)
-class Planned:
-    plan: Plan
-    forecast: Forecast
-    costs: Costs
-
-    @property
-    def document(self) -> dict[str, Any]:
-        return plan_file.to_document(self.plan, self.forecast, self.costs)
-
-
 def refuse_the_hopeless(job: Job, devices: Devices, once: Once) -> None:
     """Refuses what cannot fit. This needs no measurement and no data, so it comes before any long work."""
     workload = job.least_workload(len(devices.labels))
@@ -75,7 +64,7 @@ def refuse_the_hopeless(job: Job, devices: Devices, once: Once) -> None:
         raise _no_fit(job, devices, once)
 
 
-def choose_plan(job: Job, devices: Devices, once: Once) -> Planned:
+def choose_plan(job: Job, devices: Devices, once: Once) -> Forecast:
     refuse_the_hopeless(job, devices, once)
     settings, count = job.recipe.settings, len(devices.labels)
     bindings = Bindings.of(settings)
@@ -87,7 +76,7 @@ def choose_plan(job: Job, devices: Devices, once: Once) -> Planned:
         if objection := _objection(given, job, bindings, devices.outline()):
             raise SharedError(f"The plan {path} {objection}")
         planned = _examine(_within(given, job.workload.samples), job, devices)
-        if not planned.forecast.fits:
+        if not planned.fits:
             raise NoFitError(
                 f"The plan {path} does not fit: {_overflow(planned)}. Edit it, or leave plan= out.", [], job
             )
@@ -95,7 +84,7 @@ def choose_plan(job: Job, devices: Devices, once: Once) -> Planned:
     previous = once(lambda: _previous_plan(job, devices.labels)) if job.resume else None
     if previous and not _objection(previous, job, bindings, devices.outline()):
         planned = _examine(_within(previous, job.workload.samples), job, devices)
-        if planned.forecast.fits:
+        if planned.fits:
             return planned
 
     group_size = bindings.tensor_parallel or min(count // (bindings.stages or 1) // (bindings.replicas or 1), 8)
@@ -107,13 +96,13 @@ def choose_plan(job: Job, devices: Devices, once: Once) -> Planned:
             break
         # The search interpolated between the measured shares, and could not know what new links would take.
         planned = _examine(plan, job, devices)
-        if planned.forecast.fits:
+        if planned.fits:
             return _with_larger_loss_chunks(planned, job, devices)
         costs = planned.costs
     raise _no_fit(job, devices, once)
 
 
-def _with_larger_loss_chunks(planned: Planned, job: Job, devices: Devices) -> Planned:
+def _with_larger_loss_chunks(planned: Forecast, job: Job, devices: Devices) -> Forecast:
     """Spends memory that is left over on the head, which reads its weights and gradients once for each chunk."""
     if not (last := list(planned.costs.model.units.values())[-1]).chunks_loss:
         return planned
@@ -125,18 +114,18 @@ def _with_larger_loss_chunks(planned: Planned, job: Job, devices: Devices) -> Pl
         if (plan := Plan(tuple(replicas))) == planned.plan:
             break
         larger = _examine(plan, job, devices)
-        if not larger.forecast.fits or _seconds(larger, last) > _WORTH_A_LARGER_CHUNK * _seconds(planned, last):
+        if not larger.fits or _seconds(larger, last) > _WORTH_A_LARGER_CHUNK * _seconds(planned, last):
             break
         planned = larger
     return planned
 
 
-def _seconds(planned: Planned, last: UnitSpec) -> float:
+def _seconds(planned: Forecast, last: UnitSpec) -> float:
     heads = ((replica.stages[-1].shards, replica.micro_batch_size) for replica in planned.plan.replicas)
     return sum(sum(planned.costs.unit_seconds(shards, last.cost_key, size)) for shards, size in heads)
 
 
-def correction_for(planned: Planned, job: Job) -> Correction | None:
+def correction_for(planned: Forecast, job: Job) -> Correction | None:
     """Returns None for a plan that was given and for a run with a checkpoint, which stay as they are."""
     is_free = len(planned.plan.replicas) > 1 and not job.recipe.settings.parallel.plan and not job.resume
     return Correction(planned.plan, planned.costs) if is_free else None
@@ -148,7 +137,7 @@ def _within(plan: Plan, samples: int) -> Plan:
     return Plan(tuple(replace(each, group_size=min(each.group_size, each.micro_batches(samples))) for each in replicas))
 
 
-def _examine(plan: Plan, job: Job, devices: Devices) -> Planned:
+def _examine(plan: Plan, job: Job, devices: Devices) -> Forecast:
     profile = devices.examine(job.workload, plan)
     costs = Costs(profile, job.workload)
     for _, stage, _ in plan.placements():
@@ -156,7 +145,7 @@ def _examine(plan: Plan, job: Job, devices: Devices) -> Planned:
             raise SharedError(
                 f"Ranks {list(stage.ranks)} share a stage, but compute in different types. Set precision=fp16."
             )
-    return Planned(plan, predict(plan, costs), costs)
+    return predict(plan, costs)
 
 
 def _previous_plan(job: Job, labels: Sequence[str]) -> Plan | None:
@@ -184,10 +173,10 @@ def _objection(plan: Plan, job: Job, bindings: Bindings, outline: Profile) -> st
     return None
 
 
-def _overflow(planned: Planned) -> str:
-    if shortfall := planned.forecast.host_shortfall:
+def _overflow(planned: Forecast) -> str:
+    if shortfall := planned.host_shortfall:
         return f"it offloads {format_bytes(shortfall)} more than host_memory has room for"
-    rank, worst = max(enumerate(planned.forecast.ranks), key=lambda pair: pair[1].peak_bytes - pair[1].budget_bytes)
+    rank, worst = max(enumerate(planned.ranks), key=lambda pair: pair[1].peak_bytes - pair[1].budget_bytes)
     label = planned.costs.profile.devices[rank].label
     need, budget = format_bytes(worst.peak_bytes), format_bytes(worst.budget_bytes)
     return f"rank {rank} ({label}) needs {need} of a budget of {budget}"

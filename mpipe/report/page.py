@@ -31,16 +31,12 @@ i { display: inline-block; width: .8em; height: .8em; margin-right: .3em } span 
 
 
 def render(
-    title: str,
-    plan: Plan,
-    forecast: Forecast,
-    costs: Costs,
-    curves: Curves | None = None,
-    measured: Sequence[Sequence[Span]] = (),
+    title: str, forecast: Forecast, curves: Curves | None = None, measured: Sequence[Sequence[Span]] = ()
 ) -> str:
     """Returns the page. `measured` has one real update's passes, by rank."""
+    plan, costs = forecast.plan, forecast.costs
     names = [f"{rank}: {device.label}" for rank, device in enumerate(costs.profile.devices)]
-    *_, prediction = (text := describe_plan(plan, forecast, costs)).splitlines()
+    *_, prediction = (text := describe_plan(forecast)).splitlines()
     summary = [text.partition("\n")[0], prediction]
     if latest := curves.latest if curves else {}:
         seconds, tokens = latest["seconds"], latest["tokens"]

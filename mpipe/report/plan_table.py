@@ -1,109 +1,70 @@
-"""A plan as people read it."""
+"""Describes a plan as people read it."""
 
 from collections.abc import Sequence
 from itertools import groupby
 
-from mpipe.model.model import Model
-from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import Forecast, Memory
-from mpipe.planner.plan import Plan, Replica, Residency, Shard
+from mpipe.planner.plan import Replica
 from mpipe.utils.sizes import format_bytes
 
+_WORK = ("replica", "units", "share", "recomputed", "offloaded", "deferred", "loss chunk", "busy")
 
-def describe_plan(plan: Plan, forecast: Forecast, costs: Costs) -> str:
-    workload, devices = costs.workload, costs.profile.devices
-    work = [
-        [
-            "rank",
-            "device",
-            "type",
-            "replica",
-            "units",
-            "share",
-            "recomputed",
-            "offloaded",
-            "deferred",
-            "loss chunk",
-            "busy",
-        ]
-    ]
-    memory = [["rank", "peak", "budget", *Memory._fields, "on the host"]]
-    for rank, (device, predicted) in enumerate(zip(devices, forecast.ranks)):
-        own = [(replica, stage, shard) for replica, stage, shard in plan.placements() if shard.rank == rank]
-        name = [str(rank), f"{device.label} ({device.name})", device.precision]
-        if not own:
-            work.append([*name, "", "none: left out", "", "", "", "", "", ""])
-            continue
-        replica, first, shard = own[0]
-        units = [unit for _, stage, _ in own for unit in stage.units]
-        recomputed = sum(len(stage.recompute) for _, stage, _ in own)
-        number = str(plan.replicas.index(replica)) if len(plan.replicas) > 1 else ""
-        share = _share(shard) if shard.share != workload.model.whole else ""
-        spans = _spans(units, list(workload.model.units))
+
+def describe_plan(forecast: Forecast) -> str:
+    model, profile = forecast.costs.model, forecast.costs.profile
+    work, memory = [["rank", "device", "type", *_WORK]], [["rank", "peak", "budget", *Memory._fields, "on the host"]]
+    for rank, (device, predicted) in enumerate(zip(profile.devices, forecast.ranks)):
+        cells = _work(forecast, rank) if rank in forecast.plan.ranks else {"units": "none: left out"}
         work.append(
-            [
-                *name,
-                number,
-                spans,
-                share,
-                f"{recomputed} of {len(units)}",
-                _offloaded(plan.residency(rank)),
-                str(first.deferred or ""),
-                str(shard.loss_chunk or ""),
-                f"{predicted.busy:.0%}",
-            ]
+            [str(rank), f"{device.label} ({device.name})", device.precision, *(cells.get(x, "") for x in _WORK)]
         )
-        sizes = map(format_bytes, (predicted.peak_bytes, predicted.budget_bytes, *predicted.memory))
-        memory.append([str(rank), *sizes, format_bytes(predicted.offloaded_bytes) * (predicted.offloaded_bytes > 0)])
+        if rank in forecast.plan.ranks:
+            sizes = map(format_bytes, (predicted.peak_bytes, predicted.budget_bytes, *predicted.memory))
+            memory.append([str(rank), *sizes, format_bytes(size) if (size := predicted.offloaded_bytes) else ""])
+    every, trained = model.count_parameters(), model.count_parameters(trained_only=True)
+    learning = f", of which {trained:,} learn" if trained < every else ""
+    source = "Estimated from the catalogue, not measured" if profile.estimated else "Predicted from measurements"
+    speed = f"{forecast.tokens_per_second:,.0f} {model.counted}/s, {forecast.seconds_per_update:.3g} s an update"
+    first = f"{every:,} parameters{learning}. An update is {_update(forecast)}."
+    last = f"{source}: {speed}, {format_bytes(forecast.host_bytes)} of host memory."
+    return "\n".join([first, "", *table(work), "", *table(memory), "", last])
 
-    cuts = dict.fromkeys(
-        _cut(replica, samples) for replica, samples in zip(plan.replicas, plan.split(workload.samples))
-    )
-    source = "Estimated from the catalogue, not measured" if costs.profile.estimated else "Predicted from measurements"
+
+def _work(forecast: Forecast, rank: int) -> dict[str, str]:
+    plan, model = forecast.plan, forecast.costs.model
+    own = [(replica, stage, shard) for replica, stage, shard in plan.placements() if shard.rank == rank]
+    (replica, first, shard), units = own[0], [unit for _, stage, _ in own for unit in stage.units]
+    offloaded = zip(map(len, plan.residency(rank)), ("optimizer", "streamed"))
+    return {
+        "replica": str(plan.replicas.index(replica)) if len(plan.replicas) > 1 else "",
+        "units": _spans(units, list(model.units)),
+        "share": "" if shard.share == model.whole else "{} heads, {} ffn, {} vocab".format(*map(len, shard.share)),
+        "recomputed": f"{sum(len(stage.recompute) for _, stage, _ in own)} of {len(units)}",
+        "offloaded": ", ".join(f"{count} {place}" for count, place in offloaded if count),
+        "deferred": str(first.deferred or ""),
+        "loss chunk": str(shard.loss_chunk or ""),
+        "busy": f"{forecast.ranks[rank].busy:.0%}",
+    }
+
+
+def _update(forecast: Forecast) -> str:
+    plan, workload = forecast.plan, forecast.costs.workload
     count, tokens = workload.samples, workload.samples * workload.tokens_per_sample
-    update = (
-        f"{count:,} batch{'es' * (count > 1)}, {tokens:,} samples"
-        if not costs.model.cuts_batches
-        else f"{count:,} sample{'s' * (count > 1)}, {tokens:,} tokens, "
-        f"{'each replica running' if len(plan.replicas) > 1 else 'run as'} {' or '.join(cuts)}"
-    )
-    if not costs.model.cuts_batches and count < 2 * len(devices) > 2:
-        update += ". Batches are not cut, so with a lower batch_size and a higher update_freq the devices wait less"
-    return "\n".join(
-        [
-            f"{_parameters(workload.model)}. An update is {update}.",
-            "",
-            *table(work),
-            "",
-            *table(memory),
-            "",
-            f"{source}: {forecast.tokens_per_second:,.0f} {workload.model.counted}/s, "
-            f"{forecast.seconds_per_update:.3g} s an update, "
-            f"{format_bytes(forecast.host_bytes)} of host memory.",
-        ]
-    )
+    if not workload.model.cuts_batches:
+        advice = ". Batches are not cut, so with a lower batch_size and a higher update_freq the devices wait less"
+        waits = count < 2 * len(forecast.ranks) > 2
+        return f"{count:,} {'batches' if count > 1 else 'batch'}, {tokens:,} samples{advice if waits else ''}"
+    cuts = " or ".join(dict.fromkeys(map(_cut, plan.replicas, plan.split(count))))
+    how = "each replica running" if len(plan.replicas) > 1 else "run as"
+    return f"{count:,} {'samples' if count > 1 else 'sample'}, {tokens:,} tokens, {how} {cuts}"
 
 
 def _cut(replica: Replica, samples: int) -> str:
-    count = replica.micro_batches(samples)
-    return (
-        f"{count} micro-batch{'es' * (count != 1)} of {replica.micro_batch_size}"
-        + f" in groups of {replica.group_size}" * (replica.group_size > 1)
+    count, groups = (
+        replica.micro_batches(samples),
+        f" in groups of {replica.group_size}" if replica.group_size > 1 else "",
     )
-
-
-def _parameters(architecture: Model) -> str:
-    every, trained = architecture.count_parameters(), architecture.count_parameters(trained_only=True)
-    return f"{every:,} parameters" + f", of which {trained:,} learn" * (trained < every)
-
-
-def _offloaded(residency: Residency) -> str:
-    counts = zip(map(len, residency), ("optimizer", "streamed"))
-    return ", ".join(f"{count} {place}" for count, place in counts if count)
-
-
-def _share(shard: Shard) -> str:
-    return f"{len(shard.share.kv_heads)} heads, {len(shard.share.ffn)} ffn, {len(shard.share.vocab)} vocab"
+    return f"{count} {'micro-batch' if count == 1 else 'micro-batches'} of {replica.micro_batch_size}{groups}"
 
 
 def _spans(units: Sequence[str], model: Sequence[str]) -> str:
@@ -112,7 +73,7 @@ def _spans(units: Sequence[str], model: Sequence[str]) -> str:
 
 
 def table(rows: list[list[str]]) -> list[str]:
-    """Columns that no row fills are dropped."""
+    """Returns the aligned lines, without the columns that no row fills."""
     columns = [column for column in zip(*rows) if any(column[1:])]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return ["  ".join(cells).rstrip() for cells in zip(*padded)]

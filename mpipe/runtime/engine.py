@@ -9,15 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpipe.config.settings import Precision
 from mpipe.data.batching.batch import Batch
 from mpipe.data.batching.samples import Samples, TokenBatch
 from mpipe.distributed.channels import DynamicChannel, StaticChannel
 from mpipe.distributed.gradient_reduction import GradientReduction
 from mpipe.distributed.tensor_parallel import TensorParallelGroup
 from mpipe.distributed.transport import Transport
-from mpipe.distributed.world import World
-from mpipe.hardware.device import DTYPES, Device
+from mpipe.hardware.device import DTYPES
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.meter import on_host
 from mpipe.model.kv_cache import KeyValueCache
@@ -25,19 +23,19 @@ from mpipe.model.parallel_group import ParallelGroup
 from mpipe.model.spec import Share
 from mpipe.model.unit import Objective, Unit
 from mpipe.optim.slot import Step
+from mpipe.planner.cost.predict import Forecast
 from mpipe.planner.cost.simulate import Span
-from mpipe.planner.cost.workload import Workload
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan import Plan, Replica
 from mpipe.planner.schedule import lead
-from mpipe.runtime.executor import Executor
+from mpipe.runtime.executor import Executor, Progress
 from mpipe.runtime.stage import MicroBatchState, NonFinite
 from mpipe.runtime.state.optimizer import RankOptimizer
 from mpipe.runtime.state.parameters import Parameters
 from mpipe.runtime.state.update_state import UpdateState
 from mpipe.utils.seeds import derive_seed
 
-Progress = Callable[[float], None]
+Builder = Callable[[str, Share, torch.dtype, Kernels, ParallelGroup], Unit]
 
 
 @dataclass(frozen=True)
@@ -58,52 +56,36 @@ def _ignore(_: object) -> None:
 
 class Engine:
     def __init__(
-        self,
-        plan: Plan,
-        workload: Workload,
-        build_unit: Callable[[str, Share, torch.dtype, Kernels, ParallelGroup], Unit],
-        precisions: Sequence[Precision],
-        world: World,
-        transport: Transport,
-        device: Device,
-        should_stop: Callable[[], bool],
+        self, planned: Forecast, build_unit: Builder, transport: Transport, should_stop: Callable[[], bool]
     ) -> None:
         """Builds and places this rank's units, without talking to another rank. The plan's routes must be open."""
+        plan, workload, world, device = planned.plan, planned.costs.workload, transport.world, transport.device
         self._plan, self._workload, self._world, self._transport = plan, workload, world, transport
-        self._device, self._shares = device, plan
-        model, precision = workload.model, precisions[world.rank]
-        self.pieces = pieces(plan, model)
+        self._device, self._shares, model, rank = device, plan, workload.model, world.rank
+        precisions = [each.precision for each in planned.costs.profile.devices]
+        dtypes, formats = [DTYPES[each] for each in precisions], list(map(workload.formats, precisions))
 
         self._replica: Replica | None = None
         units: dict[int, list[Unit]] = {}
         for replica, stage, shard in plan.placements():
-            if shard.rank == world.rank:
+            if shard.rank == rank:
                 self._replica = replica
                 group = TensorParallelGroup(transport, stage.ranks) if len(stage.shards) > 1 else ParallelGroup()
-                kernels = device.traits.kernels(precision, shard.loss_chunk)
-                built = [build_unit(name, shard.share, DTYPES[precision], kernels, group) for name in stage.units]
+                kernels = device.traits.kernels(precisions[rank], shard.loss_chunk)
+                built = [build_unit(name, shard.share, dtypes[rank], kernels, group) for name in stage.units]
                 units[replica.stages.index(stage)] = built
-        self.units = [unit for own in units.values() for unit in own]
+        self.units, self.pieces = [unit for own in units.values() for unit in own], pieces(plan, model)
         model.share_tables(self.units, workload.tokens_per_sample, device.torch_device)
-        self.parameters = parameters = Parameters(
-            self.units, device, workload.formats(precision), plan.residency(world.rank)
+        self.parameters = parameters = Parameters(self.units, device, formats[rank], plan.residency(rank))
+        parameters.own([piece for piece in self.pieces if piece.owner == rank], workload.rule)
+        self.update_state, stored = (
+            UpdateState(model, parameters.by_name, world),
+            [each.weight.dtype for each in formats],
         )
-        parameters.own([piece for piece in self.pieces if piece.owner == world.rank], workload.rule)
-        self.update_state = UpdateState(model, parameters.by_name, world)
-        stored = [workload.formats(each).weight.dtype for each in precisions]
-        self._reduction = GradientReduction(
-            self.pieces, parameters.weight, parameters.gradient, transport, device, stored, workload.bucket_elements
-        )
-        self._executor: Executor | None = None
-        if self._replica:
-            state = (
-                parameters.prefetcher,
-                self._reduction,
-                RankOptimizer(parameters.slots_by_place(), workload, device),
-            )
-            dtypes = [DTYPES[each] for each in precisions]
-            channel = (StaticChannel if model.is_static else DynamicChannel)(transport, device.torch_device, dtypes)
-            self._executor = Executor(self._replica, model, units, state, transport, channel, device, should_stop)
+        self._reduction = GradientReduction(self.pieces, parameters, transport, stored, workload.bucket_elements)
+        state = (parameters.prefetcher, self._reduction, RankOptimizer(parameters.slots_by_place(), workload, device))
+        channel = (StaticChannel if model.is_static else DynamicChannel)(transport, dtypes)
+        self._executor = Executor(self._replica, model, units, state, channel, should_stop) if self._replica else None
 
     def rehearse(self) -> None:
         """Fills this rank's pipeline with the largest micro-batches, before the weights are loaded.
@@ -206,13 +188,7 @@ class Engine:
             return torch.from_numpy(np.concatenate([outcomes[shard.rank][1][0] for shard in shards]))
 
     def _run(
-        self,
-        batch: Batch,
-        seed: int,
-        loss_scale: float,
-        training: bool,
-        progress: Progress,
-        non_finite: NonFinite | None = None,
+        self, batch: Batch, seed: int, scale: float, training: bool, progress: Progress, found: NonFinite | None = None
     ) -> float | None:
         if self._replica is None or self._executor is None:
             return 0.0
@@ -220,7 +196,7 @@ class Engine:
         start, stop = edges[self._plan.replicas.index(self._replica)]
         parts = batch.part(start, stop).cut(self._replica.micro_batch_size)
         micro_batches = (part.micro_batch(derive_seed(seed, start, index)) for index, part in enumerate(parts))
-        states = [MicroBatchState(replace(each, loss_scale=loss_scale), None, non_finite) for each in micro_batches]
+        states = [MicroBatchState(replace(each, loss_scale=scale), None, found) for each in micro_batches]
         loss = torch.zeros((), dtype=torch.float64, device=self._device.torch_device)
         if not self._executor.run(states, training, progress, loss.add_):
             return None

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from mpipe.distributed.channels import Arrival, Channel
 from mpipe.distributed.gradient_reduction import GradientReduction
-from mpipe.distributed.transport import Transfer, Transport
-from mpipe.hardware.device import Device, TimeMark
+from mpipe.distributed.transport import Transfer
+from mpipe.hardware.device import TimeMark
 from mpipe.model.model import Model
 from mpipe.model.unit import Unit
 from mpipe.optim.slot import Step
@@ -26,6 +26,7 @@ from mpipe.runtime.stage import MicroBatchState, StageRunner
 from mpipe.runtime.state.optimizer import RankOptimizer
 from mpipe.runtime.state.prefetch import Prefetcher
 
+Progress = Callable[[float], None]
 _Key = tuple[int, int, int]
 """A message's source stage, destination stage and group."""
 
@@ -46,22 +47,21 @@ class Executor:
         model: Model,
         units: Mapping[int, Sequence[Unit]],
         state: tuple[Prefetcher, GradientReduction, RankOptimizer],
-        transport: Transport,
         channel: Channel,
-        device: Device,
         should_stop: Callable[[], bool],
     ) -> None:
         """Takes this rank's units by the index of their stage."""
         self._replica, self._model, self._schedule = replica, model, Schedule.of(replica, model)
         self._prefetcher, self._reduction, self._optimizer = state
-        self._transport, self._channel, self._device, self._should_stop = transport, channel, device, should_stop
+        self._channel, self._transport, self._should_stop = channel, channel.transport, should_stop
+        self._device = device = channel.transport.device
         self._runners = {
             index: StageRunner(own, replica.stages[index].recompute, device, self._around_unit)
             for index, own in units.items()
         }
         self._tensor_parallel_ranks = replica.stages[next(iter(units))].ranks
         self._actions: deque[Action] = deque()
-        self._groups: list[Sequence[MicroBatchState]] = []
+        self._groups: list[list[MicroBatchState]] = []
         self._sending: dict[_Key, list[Transfer]] = {}
         self._arriving: dict[_Key, list[Arrival]] = {}
         self._on_unit: Callable[[], None] = lambda: None
@@ -73,11 +73,7 @@ class Executor:
         """If set, an error in a pass goes here, with what the rank was doing, and the run stops as for a signal."""
 
     def run(
-        self,
-        states: Sequence[MicroBatchState],
-        training: bool,
-        on_progress: Callable[[float], None],
-        on_result: Callable[[Tensor], object],
+        self, states: list[MicroBatchState], training: bool, progress: Progress, on_result: Callable[[Tensor], object]
     ) -> bool:
         """Runs the actions before the optimizer's step, and returns False if it stopped early.
 
@@ -87,7 +83,7 @@ class Executor:
         self._groups = groups = [states[start : start + size] for start in range(0, len(states), size)]
         self._actions = deque((schedule.training if training else schedule.evaluation)(len(groups)))
         done, visits = count(1), sum(len(self._units_of(action)) for action in self._actions if action.op in PASSES)
-        self._on_unit, self._on_result = lambda: on_progress(next(done) / visits), on_result
+        self._on_unit, self._on_result = lambda: progress(next(done) / visits), on_result
         self._training, self._abandoned, self._origin, self._marks = training, False, self._device.mark_time(), []
         try:
             with self._on_card("computing"), self._prefetcher.serving(training):
@@ -146,9 +142,8 @@ class Executor:
         op, stage, index = action
         group, runner, ranks = self._groups[index], self._runners[stage], self._tensor_parallel_ranks
         self._doing = f"the {op.name.lower()} pass"
-        arriving = (
-            [] if op is Op.WEIGHTS else self._arriving.pop((stage + (-1 if op is Op.FORWARD else 1), stage, index), [])
-        )
+        source = {Op.FORWARD: stage - 1, Op.BACKWARD: stage + 1}.get(op, stage)
+        arriving = self._arriving.pop((source, stage, index), [])
         for state in group[: len(arriving)]:
             state.message = arriving.pop(0)()
             self._abandoned |= state.message is None

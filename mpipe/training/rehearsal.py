@@ -8,7 +8,8 @@ import torch
 from mpipe.errors import SharedError
 from mpipe.jobs.job import Job
 from mpipe.jobs.text_job import Say
-from mpipe.planning.choice import Planned, choose_plan
+from mpipe.planner.cost.predict import Forecast
+from mpipe.planning.choice import choose_plan
 from mpipe.report.plan_table import describe_plan
 from mpipe.runtime.engine import Engine
 from mpipe.utils.sizes import format_bytes
@@ -18,14 +19,14 @@ from mpipe.workers.worker import Worker
 _SHARES_OF_PEAK = (0.9, 0.8, 0.7, 0.5)
 
 
-def fit_engine(worker: Worker, job: Job, say: Say) -> tuple[Planned, Engine]:
+def fit_engine(worker: Worker, job: Job, say: Say) -> tuple[Forecast, Engine]:
     """Returns a plan that has been rehearsed, and its engine, whose weights are all zero."""
     world, devices = worker.world, worker.devices
     say("Measuring the devices.")
     for share in (*_SHARES_OF_PEAK, None):
         world.heartbeat.begin("measuring and planning")
         planned = choose_plan(job, devices, world.once)
-        say(describe_plan(planned.plan, planned.forecast, planned.costs))
+        say(describe_plan(planned))
         world.heartbeat.begin("the rehearsal")
         engine = _rehearse(worker, job, planned)
         outcomes = world.gather((engine is None, worker.device.pinning_failed))
@@ -40,27 +41,18 @@ def fit_engine(worker: Worker, job: Job, say: Say) -> tuple[Planned, Engine]:
         what = f"Rank {failed[0]} ({devices.labels[failed[0]]}) ran out of memory in the rehearsal"
         if share is None or job.recipe.settings.parallel.plan:
             break
-        ceilings = {rank: int(share * planned.forecast.ranks[rank].peak_bytes) for rank in failed}
+        ceilings = {rank: int(share * planned.ranks[rank].peak_bytes) for rank in failed}
         say(f"{what}. Planning again, with {format_bytes(ceilings[failed[0]])} for it.")
         devices.lower_budgets(ceilings)
     remedy = "Leave plan= out" if job.recipe.settings.parallel.plan else "Free the device of other programs"
     raise SharedError(f"{what}. {remedy}, or give the device a lower cap.")
 
 
-def _rehearse(worker: Worker, job: Job, planned: Planned) -> Engine | None:
+def _rehearse(worker: Worker, job: Job, planned: Forecast) -> Engine | None:
     """Returns None if this rank ran out of memory."""
-    device, precisions = worker.device, worker.devices.precisions
+    device = worker.device
     try:
-        engine = Engine(
-            planned.plan,
-            job.workload,
-            job.build_unit,
-            precisions,
-            worker.world,
-            worker.transport,
-            device,
-            worker.stop.is_set,
-        )
+        engine = Engine(planned, job.build_unit, worker.transport, worker.stop.is_set)
         if device.is_metered:  # Any other gets no error to catch.
             engine.rehearse()
             engine.synchronize()

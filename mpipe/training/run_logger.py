@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from mpipe.planner.cost.costs import Costs
-from mpipe.planner.cost.predict import predict
+from mpipe.planner.cost.predict import Forecast, predict
 from mpipe.planner.cost.simulate import Span
 from mpipe.planner.plan import Plan
 from mpipe.planner.plan_file import to_yaml
-from mpipe.planning.choice import PLAN_FILE, Planned
+from mpipe.planning.choice import PLAN_FILE
 from mpipe.report import page
 from mpipe.report.display import Display, LiveDisplay, PlainDisplay, printable
 from mpipe.report.metrics import Metrics, UpdateRecord, perplexity
@@ -20,7 +20,7 @@ from mpipe.workers.worker import Worker
 
 
 class RunLogger:
-    def __init__(self, worker: Worker, planned: Planned, folder: Path, resumed_at: int, log_interval: int) -> None:
+    def __init__(self, worker: Worker, planned: Forecast, folder: Path, resumed_at: int, log_interval: int) -> None:
         self._world, self._planned, self._folder = worker.world, planned, folder
         self._is_text, self._pace = planned.costs.model.counted == "tokens", PaceWatch(worker.devices.labels)
         self._metrics = Metrics(folder, resumed_at) if worker.world.rank == 0 else None
@@ -30,7 +30,7 @@ class RunLogger:
         """Since samples last moved between replicas, unless they are where they began."""
         # Only a rank that has work can see an update's progress, and the plan may leave rank 0 out.
         if worker.world.rank == planned.plan.ranks[0]:
-            about = (worker.devices.labels, worker.devices.budgets, planned.forecast.seconds_per_update, self._is_text)
+            about = (worker.devices.labels, worker.devices.budgets, planned.seconds_per_update, self._is_text)
             self._display = LiveDisplay(*about) if sys.stdout.isatty() else PlainDisplay(*about, log_interval)
         self.note, self.progress = self._display.note, self._display.progress
 
@@ -50,10 +50,10 @@ class RunLogger:
         """The plan in use now differs in its replicas' samples."""
         before, now = (each.samples_by_rank(costs.workload.samples) for each in (self._planned.plan, plan))
         self._pace.scale_work({rank: now[rank] / before[rank] for rank in now})
-        self._planned = Planned(plan, predict(plan, costs), costs)
+        self._planned = predict(plan, costs)
         if self._metrics:
             with suppress(OSError):  # Ending here would lose all that the run has learnt.
-                write_atomically(self._folder / PLAN_FILE, to_yaml(self._planned.document))
+                write_atomically(self._folder / PLAN_FILE, to_yaml(self._planned))
         self._seconds_unchanged = None if now == self._first_shares else 0.0
 
     def _mention_new_shares(self, seconds: float) -> None:
@@ -72,9 +72,8 @@ class RunLogger:
             self.note(text)
 
     def validation(self, update: int, loss: float) -> None:
-        self.note(
-            f"validation after update {update} | loss {loss:.3f}" + f" | ppl {perplexity(loss):.5g}" * self._is_text
-        )
+        ppl = f" | ppl {perplexity(loss):.5g}" if self._is_text else ""
+        self.note(f"validation after update {update} | loss {loss:.3f}{ppl}")
         if self._metrics:
             self._metrics.validation(update, loss)
 
@@ -89,11 +88,11 @@ class RunLogger:
 
     def write_report(self, spans: Sequence[Span]) -> None:
         """Every rank calls this with its passes in the latest update."""
-        measured, planned = self._world.gather(spans), self._planned
+        measured = self._world.gather(spans)
         if self._metrics:
             with suppress(OSError):  # No run ends for want of a picture.
-                about = (planned.plan, planned.forecast, planned.costs, self._metrics.curves(), measured)
-                write_atomically(self._folder / "report.html", page.render(str(self._folder), *about))
+                text = page.render(str(self._folder), self._planned, self._metrics.curves(), measured)
+                write_atomically(self._folder / "report.html", text)
 
     def close(self) -> None:
         self._display.close()

@@ -11,7 +11,8 @@ from mpipe.hardware.host import release_freed_memory
 from mpipe.jobs.job import Job
 from mpipe.jobs.text_job import TextJob
 from mpipe.planner import plan_file
-from mpipe.planning.choice import PLAN_FILE, Planned, refuse_the_hopeless
+from mpipe.planner.cost.predict import Forecast
+from mpipe.planning.choice import PLAN_FILE, refuse_the_hopeless
 from mpipe.runtime.engine import Engine
 from mpipe.training.rehearsal import fit_engine
 from mpipe.training.run_folder import RunFolder
@@ -43,7 +44,7 @@ def settle_job(worker: Worker, recipe: Recipe) -> TextJob:
     return job
 
 
-def start_engine(worker: Worker, job: Job, folder: RunFolder) -> tuple[Planned, Engine]:
+def start_engine(worker: Worker, job: Job, folder: RunFolder) -> tuple[Forecast, Engine]:
     worker.world.once(lambda: _check_disk(worker, job, folder))
     planned, engine = fit_engine(worker, job, worker.say)
     if (count := _longest_bf16_sum(planned)) > _MOST_BF16_SUMMANDS:
@@ -54,7 +55,7 @@ def start_engine(worker: Worker, job: Job, folder: RunFolder) -> tuple[Planned, 
 
     def record() -> None:
         write_atomically(folder.path / "recipe.yaml", to_yaml(job.resolved_settings))
-        write_atomically(folder.path / PLAN_FILE, plan_file.to_yaml(planned.document))
+        write_atomically(folder.path / PLAN_FILE, plan_file.to_yaml(planned))
 
     worker.world.once(record)
     _say_where_weights_come_from(worker, job)
@@ -76,7 +77,7 @@ def _check_disk(worker: Worker, job: Job, folder: RunFolder) -> None:
         )
 
 
-def _longest_bf16_sum(planned: Planned) -> int:
+def _longest_bf16_sum(planned: Forecast) -> int:
     workload, devices = planned.costs.workload, planned.costs.profile.devices
     samples = dict(zip(planned.plan.replicas, planned.plan.split(workload.samples)))
     counts = (

@@ -20,8 +20,9 @@ from mpipe.jobs.text_job import TextJob
 from mpipe.model.unit import Objective
 from mpipe.optim.loss_scale import LossScale
 from mpipe.optim.schedules import learning_rate
+from mpipe.planner.cost.predict import Forecast
 from mpipe.planner.cost.simulate import Span, busy_seconds
-from mpipe.planning.choice import Planned, correction_for
+from mpipe.planning.choice import correction_for
 from mpipe.report.metrics import UpdateRecord
 from mpipe.runtime.engine import Engine, Gradients
 from mpipe.training.failures import SavableError, attempt_on_all_ranks, raise_on_all_ranks
@@ -63,13 +64,7 @@ def _is_due(count: int, interval: int) -> bool:
 
 class Trainer:
     def __init__(
-        self,
-        worker: Worker,
-        job: Job,
-        engine: Engine,
-        folder: RunFolder,
-        logger: RunLogger,
-        planned: Planned,
+        self, worker: Worker, job: Job, engine: Engine, folder: RunFolder, logger: RunLogger, planned: Forecast
     ) -> None:
         self._worker, self._job, self._engine = worker, job, engine
         self._saver = Saver(worker.world, job, engine, folder, logger)

@@ -32,7 +32,7 @@ class Worker:
         workers, host_memory = world.rank_info.local_size, recipe.settings.parallel.host_memory
         device = world.on_every_rank(lambda: open_device(spec, workers, host_memory))
         transport = Transport(world, device)
-        return Worker(world, device, transport, LiveDevices(world, transport, device, recipe.settings), stop)
+        return Worker(world, device, transport, LiveDevices(transport, recipe.settings), stop)
 
     def say(self, text: str, stream: str = "stdout", end: str = "\n") -> None:
         if self.world.rank == 0:

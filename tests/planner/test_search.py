@@ -151,7 +151,7 @@ def test_every_v_that_is_tried_survives_its_file(tmp_path):
         with mock.patch("mpipe.planner.search.search.try_v_schedules", lambda plan, *_: plan):
             straight = search(plain, Bindings(**bound), effort=5e4)
         for plan in (found, *v_starts(straight, costs)):
-            path.write_text(plan_file.to_yaml(plan_file.to_document(plan, predict(plan, costs), costs)))
+            path.write_text(plan_file.to_yaml(predict(plan, costs)))
             read, _ = plan_file.read_plan(path, architecture, devices)
             assert [each.stages for each in read.replicas] == [each.stages for each in plan.replicas]
             for stages in (each.stages for each in plan.replicas if each.depth < len(each.stages)):
@@ -239,7 +239,7 @@ def test_any_plan_with_offload_and_frozen_blocks_fits_and_survives_its_file(seed
     forecast = predict(plan, costs)
     assert forecast.fits
     assert obeys(plan, bindings, costs.model)
-    (tmp_path / "plan.yaml").write_text(plan_file.to_yaml(plan_file.to_document(plan, forecast, costs)))
+    (tmp_path / "plan.yaml").write_text(plan_file.to_yaml(forecast))
     read, _ = plan_file.read_plan(tmp_path / "plan.yaml", costs.model, devices)
     assert [(each.stages, each.group_size) for each in read.replicas] == [
         (each.stages, each.group_size) for each in plan.replicas
@@ -274,7 +274,7 @@ def test_any_plan_found_fits_covers_the_model_and_survives_its_file(seed, tmp_pa
     for rank, predicted in enumerate(forecast.ranks):
         assert 8 * sum(len(t.rows) * t.spec.row_size for t in tiles if t.owner == rank) <= predicted.memory.optimizer
 
-    (tmp_path / "plan.yaml").write_text(plan_file.to_yaml(plan_file.to_document(plan, forecast, costs)))
+    (tmp_path / "plan.yaml").write_text(plan_file.to_yaml(forecast))
     read, _ = plan_file.read_plan(tmp_path / "plan.yaml", architecture, devices)
     assert [replica.stages for replica in read.replicas] == [replica.stages for replica in plan.replicas]
     assert pieces(read, architecture) == tiles

@@ -1,5 +1,6 @@
 """Defines what every model type of `transformers` has to tell mpipe."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
@@ -43,6 +44,8 @@ class Config(BaseModel):
     prefix: ClassVar[str]
     """This starts every key but the head's. Files that were saved without a head lack it."""
     naming: ClassVar[Naming]
+    options: ClassVar[dict[str, str]]
+    """These map the config's keys to the fields of an `Architecture` that take their values as they are."""
     sizes: ClassVar[tuple[str, ...]] = ()
     """Every real config of the type has these keys. Without them, `transformers` would assume some other model."""
 
@@ -79,4 +82,8 @@ class Config(BaseModel):
     @classmethod
     def document(cls, architecture: Architecture) -> dict[str, Any]:
         """Returns the nearest config of this type. Reading it back tells whether it is the same model."""
-        raise NotImplementedError
+        return {key: getattr(architecture, field) for key, field in cls.options.items()}
+
+    def with_options(self, usual: Architecture, **others: Any) -> Architecture:
+        own = {field: value for key, field in self.options.items() if (value := getattr(self, key)) is not None}
+        return replace(usual, vocab_size=self.vocab_size, tied=self.tie_word_embeddings, **own, **others)

@@ -1,6 +1,5 @@
 """Describes OpenAI's GPT-2 as `transformers` stores it."""
 
-from dataclasses import replace
 from typing import Any, Literal
 
 from mpipe.interop.fields import Count, Layers, Positive, Rate, check_divides
@@ -21,10 +20,14 @@ MODULES = {
     "head.norm": "ln_f.{part}",
     "head": "lm_head.weight",
 }
+_OPTIONS = {"n_layer": "layers", "n_embd": "dim", "n_head": "kv_heads", "n_inner": "ffn_dim"}
+_OPTIONS |= {"n_positions": "max_positions", "layer_norm_epsilon": "norm_eps"}
+_OPTIONS |= {"resid_pdrop": "dropout", "attn_pdrop": "attention_dropout"}
 
 
 class Gpt2Config(Config):
     class_name, prefix, naming = "GPT2LMHeadModel", "transformer.", Naming(MODULES, inputs_first=True)
+    options = _OPTIONS
 
     n_layer: Layers
     n_embd: Count
@@ -42,32 +45,13 @@ class Gpt2Config(Config):
 
     def architecture(self) -> Architecture:
         check_divides(self.n_head, self.n_embd, "n_embd and n_head")
-        return replace(
-            openai_gpt2(self.n_layer, self.n_embd, self.n_head),
-            ffn_dim=self.n_inner or 4 * self.n_embd,
-            vocab_size=self.vocab_size,
-            max_positions=self.n_positions,
-            activation=ACTIVATIONS[self.activation_function],
-            norm_eps=self.layer_norm_epsilon,
-            tied=self.tie_word_embeddings,
-            dropout=self.resid_pdrop,
-            attention_dropout=self.attn_pdrop,
-        )
+        usual = openai_gpt2(self.n_layer, self.n_embd, self.n_head)
+        return self.with_options(usual, activation=ACTIVATIONS[self.activation_function])
 
     def separate_dropout(self) -> str | None:
         return f"embd_pdrop={self.embd_pdrop}" if self.embd_pdrop != self.resid_pdrop else None
 
     @classmethod
     def document(cls, architecture: Architecture) -> dict[str, Any]:
-        return {
-            "n_layer": architecture.layers,
-            "n_embd": architecture.dim,
-            "n_head": architecture.kv_heads,
-            "n_inner": architecture.ffn_dim,
-            "n_positions": architecture.max_positions,
-            "activation_function": activation_name(architecture.activation),
-            "layer_norm_epsilon": architecture.norm_eps,
-            "embd_pdrop": architecture.dropout,
-            "resid_pdrop": architecture.dropout,
-            "attn_pdrop": architecture.attention_dropout,
-        }
+        own = {"activation_function": activation_name(architecture.activation), "embd_pdrop": architecture.dropout}
+        return super().document(architecture) | own

@@ -1,6 +1,5 @@
 """Describes EleutherAI's GPT-Neo as `transformers` stores it."""
 
-from dataclasses import replace
 from typing import Any, Literal
 
 from mpipe.interop.fields import Count, Layers, Positive, Rate, check_divides
@@ -11,10 +10,14 @@ from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.named import gpt_neo
 
 _PROJECTIONS = {name: f"h.{{layer}}.attn.attention.{name}_proj.{{part}}" for name in ("q", "k", "v", "out")}
+_OPTIONS = {"num_layers": "layers", "hidden_size": "dim", "num_heads": "kv_heads", "intermediate_size": "ffn_dim"}
+_OPTIONS |= {"max_position_embeddings": "max_positions", "layer_norm_epsilon": "norm_eps"}
+_OPTIONS |= {"resid_dropout": "dropout", "attention_dropout": "attention_dropout"}
 
 
 class GptNeoConfig(Config):
     class_name, prefix, naming = "GPTNeoForCausalLM", "transformer.", Naming(gpt2.MODULES | _PROJECTIONS)
+    options = _OPTIONS
 
     num_layers: Layers
     hidden_size: Count
@@ -31,18 +34,9 @@ class GptNeoConfig(Config):
 
     def architecture(self) -> Architecture:
         check_divides(self.num_heads, self.hidden_size, "hidden_size and num_heads")
-        return replace(
-            gpt_neo(self.num_layers, self.hidden_size, self.num_heads),
-            ffn_dim=self.intermediate_size or 4 * self.hidden_size,
-            vocab_size=self.vocab_size,
-            max_positions=self.max_position_embeddings,
-            windows=tuple(self.window_size if kind == "local" else None for kind in self.attention_layers),
-            activation=ACTIVATIONS[self.activation_function],
-            norm_eps=self.layer_norm_epsilon,
-            tied=self.tie_word_embeddings,
-            dropout=self.resid_dropout,
-            attention_dropout=self.attention_dropout,
-        )
+        usual = gpt_neo(self.num_layers, self.hidden_size, self.num_heads)
+        windows = tuple(self.window_size if kind == "local" else None for kind in self.attention_layers)
+        return self.with_options(usual, windows=windows, activation=ACTIVATIONS[self.activation_function])
 
     def separate_dropout(self) -> str | None:
         return f"embed_dropout={self.embed_dropout}" if self.embed_dropout != self.resid_dropout else None
@@ -50,17 +44,9 @@ class GptNeoConfig(Config):
     @classmethod
     def document(cls, architecture: Architecture) -> dict[str, Any]:
         kinds = ["local" if architecture.window(layer) else "global" for layer in range(architecture.layers)]
-        return {
-            "num_layers": architecture.layers,
-            "hidden_size": architecture.dim,
-            "num_heads": architecture.kv_heads,
-            "intermediate_size": architecture.ffn_dim,
-            "max_position_embeddings": architecture.max_positions,
+        return super().document(architecture) | {
             "attention_types": [[kinds, 1]],
             "window_size": next(filter(None, architecture.windows), 256),
             "activation_function": activation_name(architecture.activation),
-            "layer_norm_epsilon": architecture.norm_eps,
             "embed_dropout": architecture.dropout,
-            "resid_dropout": architecture.dropout,
-            "attention_dropout": architecture.attention_dropout,
         }

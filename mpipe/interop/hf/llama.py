@@ -19,10 +19,12 @@ _MODULES = {
     "head.norm": "norm.{part}",
     "head": "lm_head.weight",
 }
+_OPTIONS = {"num_hidden_layers": "layers", "hidden_size": "dim", "intermediate_size": "ffn_dim"}
+_OPTIONS |= {"num_key_value_heads": "kv_heads", "rms_norm_eps": "norm_eps", "attention_dropout": "attention_dropout"}
 
 
 class _SharedConfig(Config):
-    prefix, naming = "model.", Naming(_MODULES)
+    prefix, naming, options = "model.", Naming(_MODULES), _OPTIONS
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
     hidden_size: Count
@@ -44,29 +46,14 @@ class _SharedConfig(Config):
         if size % 2 or not size:
             raise ValueError(f"head_dim is {size}, and rotary positions need pairs of features")
         rotary = self.rope_parameters.rotary(self.max_position_embeddings)
-        return replace(
-            llama(self.num_hidden_layers, dim, self.intermediate_size, queries, heads, rotary),
-            head_size=size,
-            vocab_size=self.vocab_size,
-            norm_eps=self.rms_norm_eps,
-            tied=self.tie_word_embeddings,
-            attention_dropout=self.attention_dropout or 0.0,
-        )
+        usual = llama(self.num_hidden_layers, dim, self.intermediate_size, queries, heads, rotary)
+        return self.with_options(usual, head_size=size)
 
     @classmethod
     def document(cls, architecture: Architecture) -> dict[str, Any]:
-        return {
-            "hidden_size": architecture.dim,
-            "intermediate_size": architecture.ffn_dim,
-            "num_hidden_layers": architecture.layers,
-            "num_attention_heads": architecture.query_heads,
-            "num_key_value_heads": architecture.kv_heads,
-            "head_dim": architecture.head_dim,
-            "hidden_act": "silu",
-            "rms_norm_eps": architecture.norm_eps,
-            "attention_dropout": architecture.attention_dropout,
-            **(rope_document(architecture.rotary) if architecture.rotary else {}),
-        }
+        own = {"num_attention_heads": architecture.query_heads, "head_dim": architecture.head_dim, "hidden_act": "silu"}
+        rope = rope_document(architecture.rotary) if architecture.rotary else {}
+        return super().document(architecture) | own | rope
 
 
 class LlamaConfig(_SharedConfig):

@@ -13,54 +13,20 @@ def _gpt3(layers: int, dim: int, heads: int) -> Architecture:
 
 
 def openai_gpt2(layers: int, dim: int, heads: int) -> Architecture:
-    return Architecture(
-        layers,
-        dim,
-        4 * dim,
-        heads,
-        vocab_size=50257,
-        activation="gelu_accurate",
-        learned_positions=True,
-        max_positions=1024,
-        first_position=0,
-        scale_embedding=False,
-        tied=True,
-        init="gpt2",
-    )
+    shape = Architecture(layers, dim, 4 * dim, heads, 50257, "gelu_accurate", tied=True, init="gpt2")
+    return replace(shape, learned_positions=True, max_positions=1024, first_position=0, scale_embedding=False)
 
 
 def gpt_neo(layers: int, dim: int, heads: int) -> Architecture:
-    return replace(
-        openai_gpt2(layers, dim, heads),
-        max_positions=2048,
-        scale_scores=False,
-        windows=(None, 256),
-        qkv_bias=False,
-        dropout=0.0,
-        attention_dropout=0.0,
-    )
+    shape = replace(openai_gpt2(layers, dim, heads), max_positions=2048, dropout=0.0, attention_dropout=0.0)
+    return replace(shape, scale_scores=False, windows=(None, 256), qkv_bias=False)
 
 
 def llama(layers: int, dim: int, ffn_dim: int, query_heads: int, kv_heads: int, rotary: Rotary) -> Architecture:
-    return Architecture(
-        layers,
-        dim,
-        ffn_dim,
-        kv_heads,
-        activation="swiglu",
-        first_position=0,
-        rotary=rotary,
-        scale_embedding=False,
-        queries_per_head=query_heads // kv_heads,
-        head_size=dim // query_heads,
-        qkv_bias=False,
-        attention_out_bias=False,
-        mlp_bias=False,
-        norm="rms",
-        init="llama",
-        dropout=0.0,
-        attention_dropout=0.0,
-    )
+    shape = Architecture(layers, dim, ffn_dim, kv_heads, activation="swiglu", norm="rms", init="llama")
+    shape = replace(shape, queries_per_head=query_heads // kv_heads, head_size=dim // query_heads)
+    shape = replace(shape, rotary=rotary, first_position=0, scale_embedding=False)
+    return replace(shape, qkv_bias=False, attention_out_bias=False, mlp_bias=False, dropout=0.0, attention_dropout=0.0)
 
 
 ARCHITECTURES = {

@@ -42,6 +42,10 @@ class RankForecast:
 
 @dataclass(frozen=True)
 class Forecast:
+    """A plan with what these costs predict for it."""
+
+    plan: Plan
+    costs: Costs
     seconds_per_update: float
     tokens_per_second: float
     host_bytes: int
@@ -70,7 +74,7 @@ def predict(plan: Plan, costs: Costs) -> Forecast:
         offloaded[device.machine] += rank.offloaded_bytes
     shortfall = max(size - costs.host_room(machine) for machine, size in offloaded.items())
     tokens_per_second = workload.samples * workload.tokens_per_sample / seconds
-    return Forecast(seconds, tokens_per_second, max(host.values()), max(shortfall, 0), ranks)
+    return Forecast(plan, costs, seconds, tokens_per_second, max(host.values()), max(shortfall, 0), ranks)
 
 
 def _forecast(

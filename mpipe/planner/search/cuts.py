@@ -8,7 +8,7 @@ the branches that cannot beat the best so far.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import permutations, product
@@ -20,6 +20,7 @@ from mpipe.model.spec import Boundary
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.plan import DeviceGroup, Replica
 from mpipe.planner.schedule import lead
+from mpipe.planner.search.layouts import Layout
 from mpipe.planner.search.runs import Runs
 from mpipe.planner.search.stage_table import Pace, StageTable
 
@@ -28,31 +29,30 @@ _MOST_SUBSETS = 256
 
 Remaining = tuple[int, ...]
 """The classes of the device groups that are still to be placed."""
+TableFor = Callable[[DeviceGroup, Pace], StageTable]
 
 
-def likeness(device_group: DeviceGroup, costs: Costs) -> Hashable:
+def likeness(shards: DeviceGroup, costs: Costs) -> Hashable:
     """Returns a value that is equal for device groups that compute and hold exactly the same."""
-    devices = [costs.profile.devices[shard.rank] for shard in device_group]
-    widths = [tuple(map(len, shard.share)) for shard in device_group]
+    devices = [costs.profile.devices[shard.rank] for shard in shards]
+    widths = [tuple(map(len, shard.share)) for shard in shards]
     machines = [device.machine - devices[0].machine for device in devices]
     return tuple(zip((id(d.costs) for d in devices), (d.budget_bytes for d in devices), widths, machines))
 
 
-def whole_model_seconds(device_group: DeviceGroup, costs: Costs, size: int) -> float:
+def whole_model_seconds(shards: DeviceGroup, costs: Costs, size: int) -> float:
     counts = costs.model.key_counts
-    return sum(count * sum(costs.unit_seconds(device_group, key, size)) for key, count in counts.items())
+    return sum(count * sum(costs.unit_seconds(shards, key, size)) for key, count in counts.items())
 
 
 class Orders:
     """Which device groups a pipeline may use, and which may come next. Groups that are alike form one class."""
 
-    def __init__(self, device_groups: Sequence[DeviceGroup], costs: Costs, stages: int | None) -> None:
+    def __init__(self, layout: Layout, costs: Costs, stages: int | None) -> None:
         devices = costs.profile.devices
         by_class: dict[Hashable, list[DeviceGroup]] = {}
-        for device_group in device_groups:
-            by_class.setdefault((devices[device_group[0].rank].machine, likeness(device_group, costs)), []).append(
-                device_group
-            )
+        for shards in layout:
+            by_class.setdefault((devices[shards[0].rank].machine, likeness(shards, costs)), []).append(shards)
         self.classes = list(by_class.values())
         self._any_order = math.prod(len(members) + 1 for members in self.classes) <= _MOST_SUBSETS
         if self._any_order:
@@ -60,19 +60,18 @@ class Orders:
             starts = [tuple(Counter(dict(enumerate(taken))).elements()) for taken in counts]
         else:
             starts = [chain[-length:] for chain in self._chains(costs) for length in range(1, len(chain) + 1)]
-        self.starts = sorted(
-            {start for start in starts if start and stages in (None, len(start))}, key=lambda s: (len(s), s)
-        )
+        allowed = {start for start in starts if start and stages in (None, len(start))}
+        self.starts = sorted(allowed, key=lambda start: (len(start), start))
 
     def _chains(self, costs: Costs) -> Iterator[Remaining]:
         """Yields orders by machine, with and without the slowest. The roomiest is first, as it holds most in flight."""
         devices = costs.profile.devices
-        device_groups = [members[0] for members in self.classes]
-        room = [sum(devices[shard.rank].budget_bytes for shard in device_group) for device_group in device_groups]
-        machines = [devices[device_group[0].rank].machine for device_group in device_groups]
+        layout = [members[0] for members in self.classes]
+        room = [sum(devices[shard.rank].budget_bytes for shard in shards) for shards in layout]
+        machines = [devices[shards[0].rank].machine for shards in layout]
         roomiest = {machine: max(r for r, m in zip(room, machines) if m == machine) for machine in machines}
-        order = sorted(range(len(device_groups)), key=lambda i: (-roomiest[machines[i]], machines[i], -room[i]))
-        seconds = [whole_model_seconds(device_group, costs, 1) for device_group in device_groups]
+        order = sorted(range(len(layout)), key=lambda i: (-roomiest[machines[i]], machines[i], -room[i]))
+        seconds = [whole_model_seconds(shards, costs, 1) for shards in layout]
         for tolerance in (math.inf, 4.0, 1.5):
             kept = [i for i in order if tolerance == math.inf or seconds[i] <= tolerance * min(seconds)]
             yield tuple(i for i in kept for _ in self.classes[i])
@@ -84,7 +83,7 @@ class Orders:
 
 
 class Placed(NamedTuple):
-    device_group: DeviceGroup
+    shards: DeviceGroup
     table: StageTable
     start: int
     stop: int
@@ -107,24 +106,15 @@ class Branch:
 class CutSearch:
     """The pipelines over some device groups, at one size of micro-batch and group, and with or without overlap."""
 
-    def __init__(
-        self,
-        runs: Runs,
-        costs: Costs,
-        orders: Orders,
-        template: Replica,
-        table_for: Callable[[DeviceGroup, Pace], StageTable],
-    ) -> None:
+    def __init__(self, runs: Runs, costs: Costs, orders: Orders, template: Replica, table_for: TableFor) -> None:
         self._runs, self._costs, self._orders = runs, costs, orders
         self._template, self._table_for = template, table_for
         self._groups = template.groups(template.samples)
-        device_groups = [device_group for members in orders.classes for device_group in members[:2]]
+        layout = [shards for members in orders.classes for shards in members[:2]]
         size = self._group_samples = template.micro_batch_size * template.group_size
         narrowest = min((unit.input for unit in runs.units[1:]), default=Boundary())
-        self._least_send = min(
-            (costs.send_seconds(a, b, size, narrowest) for a in device_groups for b in device_groups if a is not b),
-            default=0.0,
-        )
+        sends = (costs.send_seconds(a, b, size, narrowest) for a, b in permutations(layout, 2))
+        self._least_send = min(sends, default=0.0)
         self.transitions = 0
         """A measure of the work done, for the caller's limit."""
         self._rest = cache(self._least_bound)
@@ -139,31 +129,25 @@ class CutSearch:
         size, numbers = self._group_samples, self._runs.number[start]
         children = []
         for chosen, remaining in self._orders.moves(branch.remaining):
-            device_group = next(
-                s for s in self._orders.classes[chosen] if all(s is not p.device_group for p in branch.placed)
-            )
+            shards = next(s for s in self._orders.classes[chosen] if all(s is not p.shards for p in branch.placed))
             table = self._table(chosen, len(remaining))
             arrival = branch.round_trip
             if branch.placed:
-                ends = branch.placed[-1].device_group, device_group
-                arrival += sum(
-                    self._costs.send_seconds(a, b, size, self._runs.units[start].input) for a, b in permutations(ends)
-                )
+                ends, cut = (branch.placed[-1].shards, shards), self._runs.units[start].input
+                arrival += sum(self._costs.send_seconds(a, b, size, cut) for a, b in permutations(ends))
             seconds = table.seconds[numbers]
             longest = np.maximum(branch.longest, arrival + self._own_work(seconds, len(remaining), start > 0))
             onward = arrival + seconds + self._return_trip(remaining) + self._rest(remaining)
             steps = np.maximum(branch.step, table.step_seconds[numbers])
             bounds = np.maximum(longest, onward) + steps
             for stop in np.flatnonzero(bounds < cutoff).tolist():
-                placed = (*branch.placed, Placed(device_group, table, start, stop))
-                children.append(
-                    Branch(bounds[stop], remaining, placed, arrival + seconds[stop], longest[stop], steps[stop])
-                )
+                placed, trip = (*branch.placed, Placed(shards, table, start, stop)), arrival + seconds[stop]
+                children.append(Branch(bounds[stop], remaining, placed, trip, longest[stop], steps[stop]))
         return children
 
     def replica(self, leaf: Branch) -> Replica:
         template = self._template
-        stages = tuple(table.stage(device_group, start, stop) for device_group, table, start, stop in leaf.placed)
+        stages = tuple(table.stage(shards, start, stop) for shards, table, start, stop in leaf.placed)
         overlap = template.overlap and len(stages) > 1
         return replace(template, stages=stages, overlap=overlap)
 

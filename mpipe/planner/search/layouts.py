@@ -10,6 +10,8 @@ from mpipe.planner.cost.profile import DeviceProfile
 from mpipe.planner.plan import DeviceGroup, Shard, apportion_to_all
 
 Grouping = tuple[tuple[int, ...], ...]
+Layout = Sequence[DeviceGroup]
+"""The device groups that a pipeline can choose from."""
 
 # Up to this many ranks, every grouping is tried.
 _FEW = 4

@@ -48,14 +48,15 @@ class OffloadLevels:
         self,
         order: OffloadOrder,
         costs: Costs,
+        offload: Offload,
+        share: float,
         group: DeviceGroup,
         shard: Shard,
-        state_share: float,
-        offload: Offload,
-        host_bytes: int,
+        ram: int,
     ) -> None:
+        """Takes the replica's share of the optimizer state, and the host RAM that the rank may use."""
         self.order, runs, device = order, order.runs, costs.profile.devices[shard.rank]
-        states = np.array([costs.unit_state(group, shard, key, state_share) for key in runs.keys])[runs.key_of]
+        states = np.array([costs.unit_state(group, shard, key, share) for key in runs.keys])[runs.key_of]
         weights, gradients, self._optimizer, _, owned = states.T
         moved, staged = order.by_level(self._optimizer, weights + gradients), order.by_level(owned, -owned)
         third = slice(order.all_optimizer + 1, None)
@@ -67,9 +68,8 @@ class OffloadLevels:
 
         levels = np.arange(moved.shape[1])
         bound = {"auto": levels, "none": 0, "optimizer": order.all_optimizer, "all": levels[-1]}
-        self.relief = np.where(
-            (levels == bound[offload if device.host else "none"]) & (on_host <= host_bytes), moved, _NEVER
-        )
+        is_open = levels == bound[offload if device.host else "none"]
+        self.relief = np.where(is_open & (on_host <= ram), moved, _NEVER)
         """The bytes that leave the device. It is far below zero for a level that is not open."""
         resident = device.step_seconds("resident")
         self.extra_step_seconds = staged * (device.step_seconds("optimizer") - resident)

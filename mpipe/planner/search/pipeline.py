@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import count, product
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import update_seconds
 from mpipe.planner.plan import DeviceGroup, Plan, Replica
 from mpipe.planner.search.cuts import Branch, CutSearch, Orders, likeness
+from mpipe.planner.search.layouts import Layout
 from mpipe.planner.search.offload_levels import Offload, OffloadLevels, OffloadOrder
 from mpipe.planner.search.run_costs import Recompute, RunCosts
 from mpipe.planner.search.runs import Runs
@@ -42,10 +43,9 @@ class Bindings:
     @staticmethod
     def of(settings: Settings) -> "Bindings":
         options = settings.parallel
-        stages, width, replicas = (
-            None if n == "auto" else n for n in (options.stages, options.tensor_parallel, options.replicas)
-        )
-        return Bindings(stages, width, replicas, options.recompute, options.offload)
+        counts = {name: getattr(options, name) for name in ("stages", "tensor_parallel", "replicas")}
+        bound = {name: count for name, count in counts.items() if count != "auto"}
+        return Bindings(**bound, recompute=options.recompute, offload=options.offload)
 
 
 class _Option(NamedTuple):
@@ -64,17 +64,12 @@ class PipelineSearch:
         self._tables: dict[Hashable, StageTable] = {}
         self._offloads: dict[Hashable, Sequence[OffloadLevels]] = {}
         self._seconds_by_key = cache(
-            lambda device_group, size: [sum(costs.unit_seconds(device_group, key, size)) for key in self._counts]
+            lambda shards, size: [sum(costs.unit_seconds(shards, key, size)) for key in self._counts]
         )
         self.steps = 0.0
 
     def fastest(
-        self,
-        layouts: Sequence[Sequence[DeviceGroup]],
-        samples: int,
-        state_share: float,
-        effort: float,
-        to_beat: float = math.inf,
+        self, layouts: Sequence[Layout], samples: int, state_share: float, effort: float, to_beat: float = math.inf
     ) -> Found | None:
         """Returns the best replica over any of the layouts' device groups.
 
@@ -94,14 +89,9 @@ class PipelineSearch:
         return best
 
     def _fastest_of(
-        self,
-        layouts: Sequence[Sequence[DeviceGroup]],
-        template: Replica,
-        shapes: Sequence[Shape],
-        effort: float,
-        to_beat: float,
+        self, layouts: Sequence[Layout], template: Replica, shapes: Sequence[Shape], effort: float, to_beat: float
     ) -> Found | None:
-        costs, samples, state_share = self._costs, template.samples, template.state_share
+        costs, samples, table_for = self._costs, template.samples, partial(self._table, template.state_share)
         best: Found | None = None
         cutoff, limit = to_beat, self.steps + effort
         waiting: list[tuple[float, int, CutSearch, Branch]] = []
@@ -133,13 +123,7 @@ class PipelineSearch:
                 continue
             if option.layout not in orders:
                 orders[option.layout] = Orders(layouts[option.layout], costs, self._bindings.stages)
-            search = CutSearch(
-                self._runs,
-                costs,
-                orders[option.layout],
-                option.template,
-                lambda device_group, pace: self._table(device_group, pace, state_share),
-            )
+            search = CutSearch(self._runs, costs, orders[option.layout], option.template, table_for)
             roots = search.roots()
             self.steps += _TRANSITION_STEPS * search.transitions
             # A lone stage has no transfers to overlap.
@@ -149,12 +133,10 @@ class PipelineSearch:
             dive(search, [branch])
         return best
 
-    def _options(
-        self, layouts: Sequence[Sequence[DeviceGroup]], template: Replica, shapes: Iterable[Shape]
-    ) -> Iterator[_Option]:
-        for (index, device_groups), (size, group) in product(enumerate(layouts), shapes):
+    def _options(self, layouts: Sequence[Layout], template: Replica, shapes: Iterable[Shape]) -> Iterator[_Option]:
+        for (index, layout), (size, group) in product(enumerate(layouts), shapes):
             shaped = replace(template, micro_batch_size=size, group_size=group)
-            one_group, speed = self._hopes(device_groups, size)
+            one_group, speed = self._hopes(layout, size)
             if math.isinf(one_group := one_group * group):
                 continue
             groups = shaped.groups(template.samples)
@@ -162,12 +144,12 @@ class PipelineSearch:
             # Offload makes each try dear, so those go in order of a guess that counts the pipeline's filling.
             guess = one_group * (1 + (groups - 1) / speed) if self._allowances else bound
             yield _Option(guess, bound, index, shaped)
-            if len(device_groups) > 1 and groups > 2:
+            if len(layout) > 1 and groups > 2:
                 yield _Option(guess, bound, index, replace(shaped, overlap=True))
 
-    def _hopes(self, device_groups: Sequence[DeviceGroup], size: int) -> tuple[float, float]:
+    def _hopes(self, layout: Layout, size: int) -> tuple[float, float]:
         """Returns a micro-batch's seconds with each unit where it is fastest, and how many of those all are worth."""
-        seconds = [self._seconds_by_key(device_group, size) for device_group in device_groups]
+        seconds = [self._seconds_by_key(shards, size) for shards in layout]
         fastest = [min(of_key) for of_key in zip(*seconds)]
         one_pass = sum(units * least for units, least in zip(self._counts.values(), fastest))
         if math.isinf(one_pass):
@@ -182,29 +164,22 @@ class PipelineSearch:
     def _offload_order(self) -> OffloadOrder:
         return OffloadOrder(self._runs)
 
-    def _table(self, device_group: DeviceGroup, pace: Pace, state_share: float) -> StageTable:
-        costs, allowances = self._costs, self.allowances_of(shard.rank for shard in device_group)
-        alike, shape = (
-            (likeness(device_group, costs), allowances, state_share),
-            (pace.micro_batch_size, pace.group_size),
-        )
+    def _table(self, state_share: float, shards: DeviceGroup, pace: Pace) -> StageTable:
+        costs, allowances = self._costs, self.allowances_of(shard.rank for shard in shards)
+        alike, shape = (likeness(shards, costs), allowances, state_share), (pace.micro_batch_size, pace.group_size)
         pace = pace if allowances else replace(pace, groups=1)
         if (alike, pace) in self._tables:
             return self._tables[alike, pace]
         if allowances and alike not in self._offloads:
-            self._offloads[alike] = [
-                OffloadLevels(
-                    self._offload_order, costs, device_group, shard, state_share, self._bindings.offload, allowance
-                )
-                for shard, allowance in zip(device_group, allowances)
-            ]
+            levels = partial(OffloadLevels, self._offload_order, costs, self._bindings.offload, state_share, shards)
+            self._offloads[alike] = list(map(levels, shards, allowances))
             self.steps += _LEVEL_STEPS * sum(each.relief.size for each in self._offloads[alike])
         if (alike, shape) not in self._run_costs:
             # The tables of one shape are made together.
             self._run_costs = {key: each for key, each in self._run_costs.items() if key[1] == shape}
-            run_costs = RunCosts(self._runs, costs, device_group, shape, self._bindings.recompute, state_share)
+            run_costs = RunCosts(self._runs, costs, shards, shape, self._bindings.recompute, state_share)
             self._run_costs[alike, shape] = run_costs
-        steps = _TABLE_STEPS * (1 + len(device_group)) * max(len(self._runs) / _USUAL_RUNS, 1)
+        steps = _TABLE_STEPS * (1 + len(shards)) * max(len(self._runs) / _USUAL_RUNS, 1)
         self.steps += _OFFLOAD_FACTOR * steps if allowances else steps
         self._tables[alike, pace] = StageTable(self._run_costs[alike, shape], pace, self._offloads.get(alike, ()))
         return self._tables[alike, pace]

@@ -49,12 +49,8 @@ def try_v_schedules(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool]
     if seconds(plan) < LEAST_TELLING_SECONDS:
         return plan
     starts = dict.fromkeys(
-        Plan(
-            tuple(
-                _staircase(replace(each, overlap=overlap and each.depth > 1), costs, height) for each in start.replicas
-            )
-        )
-        for start in v_starts(plan, costs)
+        Plan(tuple(_staircase(replace(each, overlap=overlap and each.depth > 1), costs, height) for each in v.replicas))
+        for v in v_starts(plan, costs)
         for overlap, height in ((True, 2), (False, 2), (False, 0))
     )
     fitting = (start for start in sorted(starts, key=seconds) if is_allowed(start) and predict(start, costs).fits)
@@ -98,7 +94,7 @@ def _changes(replica: Replica, costs: Costs) -> Iterator[Replica]:
     # A move may give these their first half-block, and so something to defer.
     unable = {stage.ranks: 1 for stage in stages if not _may_defer(replica, stage.ranks, costs)}
     # In a V, moving all cuts at once trades units between its ends.
-    for moved in [[cut] for cut in cuts] + [list(cuts)] * (replica.depth < len(stages)):
+    for moved in [[cut] for cut in cuts] + ([list(cuts)] if replica.depth < len(stages) else []):
         for changed in (_with_cuts_moved(replica, moved, move) for move in _CUT_MOVES):
             yield from (changed, _deferring(changed, unable, costs))
 
@@ -108,11 +104,8 @@ def _with_cuts_moved(replica: Replica, cuts: list[int], move: int) -> Replica:
     stages = list(replica.stages)
     for cut in cuts:
         before, after = stages[cut : cut + 2]
-        units, recompute, edge = (
-            before.units + after.units,
-            before.recompute | after.recompute,
-            len(before.units) + move,
-        )
+        units, recompute = before.units + after.units, before.recompute | after.recompute
+        edge = len(before.units) + move
         if not 0 < edge < len(units) or before.residencies or after.residencies:
             return replica
         pair = zip((before, after), (units[:edge], units[edge:]))

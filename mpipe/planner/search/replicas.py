@@ -67,10 +67,9 @@ class ReplicaSearch:
 
     def _rate(self, rank: int) -> float:
         """Returns a rank's samples per second if it had room for the whole model, at its best micro-batch size."""
-        device_group = (Shard(rank, self._costs.model.whole),)
+        shards = (Shard(rank, self._costs.model.whole),)
         rates = (
-            size / whole_model_seconds(device_group, self._costs, size)
-            for size in self._costs.profile.micro_batch_sizes
+            size / whole_model_seconds(shards, self._costs, size) for size in self._costs.profile.micro_batch_sizes
         )
         return max(rates, default=0.0) or self._layouts.speeds[rank]
 

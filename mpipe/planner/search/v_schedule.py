@@ -43,9 +43,7 @@ def _with_spare_device(plan: Plan, costs: Costs) -> Iterator[Replica]:
     spare = [(Shard(rank, whole),) for rank in range(len(costs.profile.devices)) if rank not in plan.ranks]
     if spare:
         *others, last = (stage.shards for stage in replica.stages)
-        fastest = min(
-            spare, key=lambda device_group: sum(_seconds(device_group, list(costs.model.units)[1:-1], 1, costs))
-        )
+        fastest = min(spare, key=lambda shards: sum(_seconds(shards, list(costs.model.units)[1:-1], 1, costs)))
         yield from _around(replica, last, [*others, fastest], costs)
 
 
@@ -71,8 +69,8 @@ def _with_first_unit_last(replica: Replica) -> Replica:
     return replace(replica, stages=(front, rest, *middle, last))
 
 
-def _seconds(device_group: DeviceGroup, units: Sequence[str], size: int, costs: Costs) -> list[float]:
-    return [sum(costs.unit_seconds(device_group, costs.model.units[unit].cost_key, size)) for unit in units]
+def _seconds(shards: DeviceGroup, units: Sequence[str], size: int, costs: Costs) -> list[float]:
+    return [sum(costs.unit_seconds(shards, costs.model.units[unit].cost_key, size)) for unit in units]
 
 
 def _balanced(
@@ -85,9 +83,7 @@ def _balanced(
     size = replica.micro_batch_size
     own = [0.0, *accumulate(_seconds(ends, units, size, costs))]
     # The inner stages never get the first or the last unit, which may be too large for them.
-    others = [
-        [0.0, 0.0, *accumulate([*_seconds(device_group, units[1:-1], size, costs), 0.0])] for device_group in inner
-    ]
+    others = [[0.0, 0.0, *accumulate([*_seconds(shards, units[1:-1], size, costs), 0.0])] for shards in inner]
     if any(math.isinf(seconds[-1]) for seconds in (own, *others)):
         return None
 
@@ -108,6 +104,4 @@ def _balanced(
     if cuts[-1] >= len(units):
         return None
     runs = (units[start:stop] for start, stop in pairwise((0, *cuts, len(units))))
-    return tuple(
-        Stage(run, device_group, recompute & set(run)) for run, device_group in zip(runs, (ends, *inner, ends))
-    )
+    return tuple(Stage(run, shards, recompute & set(run)) for run, shards in zip(runs, (ends, *inner, ends)))
