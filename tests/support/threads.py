@@ -17,7 +17,7 @@ class _ThreadPartners(ParallelGroup):
         self._barrier.wait()
         return values
 
-    def combine(self, partial):
+    def all_reduce(self, partial):
         return sum(self.gather(partial))
 
 
