@@ -25,7 +25,7 @@ def main() -> None:
     for precision, memory_efficient in CASES:
         device.traits = replace(device.traits, fused=choose_kernels(device, precision, "auto").kept)
         workload = Workload(named_architecture("gpt2_xl"), 1024, 1, memory_efficient)
-        bench = StepBench(device, workload, precision, matrices=10, elements=10**7)
+        bench = StepBench(device, workload, precision, matrices=10, elements=10**7, place="resident")
         name = precision + ", `memory_efficient`" * memory_efficient
         print_row(name, f"{min(bench.run() for _ in range(5)):.3g}")
         del bench

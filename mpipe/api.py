@@ -20,9 +20,9 @@ from mpipe.data.batching.collated import Collate, Dataset
 from mpipe.errors import UserError
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
 from mpipe.jobs.sequential_job import Ingredients, check_settings, stored_layers
+from mpipe.model import Value
 from mpipe.model.decoder.whole import LanguageModel
 from mpipe.model.sequential.layers import LayerList, Layers, Loss, generators_restored
-from mpipe.model.unit import Value
 from mpipe.planning.balancing import ADAM_BYTES, layer_counts, real_devices
 from mpipe.training.script import fit_in_script
 
@@ -30,14 +30,14 @@ Devices = str | Sequence[str | int | torch.device]
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **settings: Any) -> Path:
-    """`mpipe train`, in processes of its own. Returns the run folder."""
+    """Runs `mpipe train` in processes of its own, and returns the run folder."""
     save_dir = _recipe(recipe, settings).save_dir
     _run(["train", *_words({"recipe": recipe} if recipe else {}), *_words(settings)], captures=False)
     return save_dir
 
 
 def plan(recipe: str | os.PathLike[str] | None = None, **settings: Any) -> dict[str, Any]:
-    """What `mpipe plan --json` prints. If nothing fits, that has `fits: False` and `suggestions`."""
+    """Returns what `mpipe plan --json` prints. If nothing fits, that has `fits: False` and `suggestions`."""
     document: dict[str, Any] = json.loads(
         _run(["plan", *_words({"recipe": recipe} if recipe else {}), *_words(settings), "--json"], captures=True)
     )
@@ -69,7 +69,7 @@ def fit(
 
 
 def load(checkpoint: str | os.PathLike[str], layers: LayerList | None = None) -> nn.Module:
-    """The whole model on the CPU, in fp32 and evaluation mode. A run of `fit` needs its `layers`, which are copied."""
+    """Returns the model on the CPU, in fp32 and evaluation mode. A run of `fit` needs `layers`, which are copied."""
     name = os.fspath(checkpoint)
     if layers is None:
         architecture = pretrained_architecture(name)
@@ -94,7 +94,7 @@ def balance(
     chunks: int = 1,
     bytes_per_parameter: float = ADAM_BYTES,
 ) -> list[int]:
-    """How many layers `fairscale.nn.Pipe` should put on each device, in the order given.
+    """Returns how many layers `fairscale.nn.Pipe` should put on each device, in the order given.
 
     `sample` is one micro-batch, of which an update has `chunks`. The default allows for fp32 Adam.
     """
@@ -109,7 +109,7 @@ def pipe(
     chunks: int = 1,
     bytes_per_parameter: float = ADAM_BYTES,
 ) -> nn.Module:
-    """A `fairscale.nn.Pipe` with that balance. It moves `model` onto the devices."""
+    """Returns a `fairscale.nn.Pipe` with that balance. It moves `model` onto the devices."""
     try:
         from fairscale.nn import Pipe
     except ImportError:
@@ -133,7 +133,7 @@ def _recipe(recipe: str | os.PathLike[str] | None, settings: Mapping[str, Any]) 
 
 
 def _run(words: list[str], captures: bool) -> str:
-    """Output passes through Python's own streams, which is where a notebook looks for it."""
+    """Runs a command, and passes its output through Python's own streams, which is where a notebook looks for it."""
     home = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     is_terminal = not captures and sys.stdout.isatty()
     with (

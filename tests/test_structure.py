@@ -15,7 +15,9 @@ ORDER += ["distributed", "runtime", "measure", "report", "workers", "jobs", "pla
 def imports():
     found = {}
     for path in (ROOT / "mpipe").rglob("*.py"):
-        own = found.setdefault(".".join(path.relative_to(ROOT).with_suffix("").parts), set())
+        own = found.setdefault(
+            ".".join(path.relative_to(ROOT).with_suffix("").parts).replace(".model.__init__", ".model"), set()
+        )
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("mpipe"):
                 own |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}

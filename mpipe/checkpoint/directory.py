@@ -26,7 +26,7 @@ class CheckpointDirectory:
         self._known: dict[Path, Saved] = {}
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """Returns them, oldest first."""
         named = (path for path in self.folder.glob("update-*") if re.fullmatch(r"update-\d+", path.name))
         return sorted(named, key=lambda path: int(path.name.partition("-")[2]))
 
@@ -39,7 +39,7 @@ class CheckpointDirectory:
         return building
 
     def finish(self, manifest: Manifest, written: Iterable[Written], tokenizer: Tokenizer | None) -> Path:
-        """Describe the slices, which are already on the disk, and give the folder its name."""
+        """Describes the slices, which are already on the disk, and gives the folder its name."""
         final = self._path(manifest.update)
         building = _unfinished(final)
         tensors = {
@@ -69,7 +69,7 @@ class CheckpointDirectory:
         self._known.pop(path, None)
 
     def check_writable(self) -> None:
-        """A folder that is not there yet will be made in the run's, which is known to be writable."""
+        """Checks the folder if it is there. If not, it will be made in the run's, which is known to be writable."""
         try:
             if os.path.lexists(self.folder):
                 Path(tempfile.mkdtemp(prefix=".update-", suffix=".tmp", dir=self.folder)).rmdir()
@@ -100,12 +100,12 @@ class CheckpointDirectory:
         return paths[good] if good and good.update < max(each.update for each in paths) else None
 
     def set_aside(self, checkpoint: Path) -> Path:
-        """Out of the run's way, but kept for its owner to judge."""
+        """Moves it out of the run's way, but keeps it for its owner to judge."""
         names = (checkpoint.with_name(f"damaged-{n}-{checkpoint.name}") for n in count(1))
         return checkpoint.rename(next(path for path in names if not path.exists()))
 
     def _describe(self) -> dict[Path, Saved]:
-        """What cannot be read is left out, and so left alone."""
+        """Leaves out what cannot be read, which is then left alone."""
         for path in (paths := self.checkpoints()):
             if path not in self._known:
                 with suppress(UserError):
@@ -127,7 +127,7 @@ def _unfinished(path: Path) -> Path:
 
 
 def find_checkpoint(name: str) -> Path | None:
-    """The checkpoint that `name` is, or the newest one of the run folder that it is. `RUN/best` is that run's best."""
+    """Returns the checkpoint that `name` is, or a run folder's newest. `RUN/best` is that run's best."""
     path = Path(name).expanduser()
     if path.name == "best" and not path.exists() and (directory := CheckpointDirectory(path.parent)).newest():
         if best := directory.best():

@@ -31,7 +31,7 @@ def last_good(saved: Sequence[Saved], rise: float = _FAR_WORSE) -> Saved | None:
 
 
 def by_merit(saved: Sequence[Saved]) -> list[Saved]:
-    """Those that were validated, best first."""
+    """Returns those that were validated, best first."""
     return sorted(
         (each for each in saved if each.valid_loss is not None), key=lambda each: (each.valid_loss, -each.update)
     )
@@ -55,7 +55,7 @@ def kept_updates(saved: Sequence[Saved], options: Checkpoint) -> set[int]:
 
 
 def most_on_disk(options: Checkpoint, updates: int, validates: bool) -> int:
-    """Over a run of so many updates (0: no limit), counting one that is being written but not those of epochs."""
+    """Counts them over so many updates (0: no limit), with one that is being written but not those of epochs."""
     saves = updates // options.save_interval_updates if options.save_interval_updates else 0
     if options.keep_interval_updates >= 0 and options.save_interval_updates:
         saves = min(saves, options.keep_interval_updates) if updates else options.keep_interval_updates

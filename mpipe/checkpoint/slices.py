@@ -15,7 +15,7 @@ from torch import Tensor
 from mpipe.checkpoint.manifest import DamagedError, Manifest, Slice, read_manifest
 from mpipe.errors import UserError
 from mpipe.hardware.meter import on_host
-from mpipe.model.spec import TensorSpec
+from mpipe.model import TensorSpec
 from mpipe.ops.gradients import is_finite
 from mpipe.optim.rule import rule_for
 from mpipe.planner.ownership import Piece

@@ -7,7 +7,7 @@ from mpipe.measure.kernel_trials import choose_on_every_rank
 from mpipe.report.plan_table import table
 from mpipe.training.run_folder import RunFolder
 from mpipe.utils.sizes import format_bytes
-from mpipe.workers.check_up import backend_name, gather_reports, kernel_lines, machine_lines, warnings
+from mpipe.workers.preflight import backend_name, gather_reports, kernel_lines, machine_lines, warnings
 from mpipe.workers.worker import Worker
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from mpipe.commands.invocation import Invocation
 from mpipe.config.recipe import Recipe
 from mpipe.data.tokenize.tokenizer import Tokenizer, load_tokenizer
-from mpipe.errors import UserError
+from mpipe.errors import Say, UserError
 from mpipe.hardware.device import DTYPES
 from mpipe.interop.hf.base_files import with_ids
 from mpipe.interop.hf.configs import FAMILIES, config_for, to_document
@@ -22,7 +22,6 @@ from mpipe.interop.hf.folding import Folded, folded_architecture
 from mpipe.interop.hf.shards import write_shards
 from mpipe.interop.hf.tokenizer_export import convert, write_tokenizer
 from mpipe.jobs.pretrained import (
-    Say,
     pretrained_architecture,
     pretrained_files,
     pretrained_tokenizer,
@@ -30,8 +29,8 @@ from mpipe.jobs.pretrained import (
     trained_length,
 )
 from mpipe.jobs.vocabulary import replacing_own
+from mpipe.model import WeightSource
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.model import WeightSource
 from mpipe.report.display import say
 from mpipe.utils.files import building_folder
 from mpipe.utils.hub import CONFIG_FILE

@@ -13,7 +13,7 @@ from mpipe.jobs.text_job import TextJob
 from mpipe.runtime.engine import Engine
 from mpipe.training.rehearsal import fit_engine
 from mpipe.training.startup import load_weights
-from mpipe.workers.check_up import check_up
+from mpipe.workers.preflight import preflight
 from mpipe.workers.worker import Worker
 
 _USUAL_LENGTH = 1024
@@ -41,7 +41,7 @@ def find_manifest(checkpoint: str) -> Manifest | None:
 
 def start_engine(worker: Worker, job: TextJob) -> tuple[Engine, int]:
     """Returns an engine with the model's weights loaded, and the first rank that has work."""
-    check_up(worker, "stderr")
+    preflight(worker, "stderr")
     planned, engine = fit_engine(worker, job, worker.log)
     load_weights(worker, job, engine)
     worker.world.heartbeat.begin("inference")

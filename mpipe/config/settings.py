@@ -30,7 +30,7 @@ def _registered_optimizer(name: str) -> str:
 
 
 def _as_list(value: Any) -> Any:
-    """Accept `0.1`, `[0.1]`, `0.1,0.2` and fairseq's `"(0.9, 0.98)"`."""
+    """Accepts `0.1`, `[0.1]`, `0.1,0.2` and fairseq's `"(0.9, 0.98)"`."""
     if isinstance(value, str):
         return [part.strip() for part in value.strip("[]() ").split(",") if part.strip()]
     return value if isinstance(value, list | tuple) else [value]
@@ -161,7 +161,7 @@ class Dataset(Group):
     disable_validation: bool = _setting(False, "Never validate, not even at the end.")
 
     def rounded(self, fitting: int) -> int:
-        """The size of a batch, if `max_tokens` has room for so many samples."""
+        """Returns the size of a batch, if `max_tokens` has room for so many samples."""
         if self.batch_size is not None and self.batch_size <= fitting:
             return self.batch_size
         multiple = self.required_batch_size_multiple

@@ -79,12 +79,12 @@ class GradientReduction:
         for owner, ranks, parts in self._gradients:
             is_owner = owner == self._transport.rank
             if not is_owner and self._can_travel(parts, torch.float32):
-                window.add(self._transport.collect(parts[0], owner, ranks))
+                window.add(self._transport.reduce(parts[0], owner, ranks))
                 continue
             message, places = _lay_out(window.take_scratch(), parts)
             if not is_owner:
                 _copy(places, parts)
-            transfer = self._transport.collect(message, owner, ranks)
+            transfer = self._transport.reduce(message, owner, ranks)
             window.add(transfer, partial(_add, parts, places) if is_owner else None)
         window.drain()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from mpipe.distributed.transport import Transport
-from mpipe.model.parallel_group import ParallelGroup
+from mpipe.model import ParallelGroup
 from mpipe.planner.routes import Ranks
 
 
@@ -36,7 +36,7 @@ class TensorParallelGroup(ParallelGroup):
         self._transport.all_reduce(values, self._ranks, dist.ReduceOp.MAX)
 
     def draw_mask_(self, kept: Tensor, rate: float) -> None:
-        """The first rank draws the mask for all, since equal seeds give other numbers on other GPU models."""
+        """Has the first rank draw the mask for all, since equal seeds give other numbers on other GPU models."""
         if self._transport.rank == self._ranks[0]:
             super().draw_mask_(kept, rate)
         self._transport.broadcast(kept.view(torch.uint8), self._ranks[0], self._ranks).wait()

@@ -94,7 +94,7 @@ class Transport:
         for root in ranks[:2]:
             message = pattern.clone() if self.rank == root else torch.zeros_like(pattern)
             self.broadcast(message, root, ranks).wait()
-            self.collect(message, root, ranks).wait()
+            self.reduce(message, root, ranks).wait()
             if self.rank == root:
                 arrivals.append((message, len(ranks) - 1))
         if (ranks, True) in self._used:
@@ -130,7 +130,7 @@ class Transport:
         self._collective(tensor, ranks, lambda staged, group: dist.broadcast(staged, root, group))
         return Transfer(None, tensor, self.heartbeat, "")
 
-    def collect(self, tensor: Tensor, root: int, ranks: Ranks) -> Transfer:
+    def reduce(self, tensor: Tensor, root: int, ranks: Ranks) -> Transfer:
         """Leaves in the root's tensor the sum of the other ranks' tensors, which may be overwritten."""
         if len(ranks) == 2:
             return (self.receive if self.rank == root else self.send)(tensor, self._other(ranks))

@@ -104,11 +104,11 @@ class CudaDevice(Device):
                 destination.copy_(source, non_blocking=True)
         return self._copy_stream.record_event()
 
-    def compute_after(self, ticket: torch.cuda.Event) -> None:
-        torch.cuda.current_stream(self.torch_device).wait_event(ticket)
+    def compute_after(self, event: torch.cuda.Event) -> None:
+        torch.cuda.current_stream(self.torch_device).wait_event(event)
 
-    def wait_for_copies(self, ticket: torch.cuda.Event) -> None:
-        ticket.synchronize()
+    def wait_for_copies(self, event: torch.cuda.Event) -> None:
+        event.synchronize()
 
     def mark_time(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)

@@ -16,7 +16,7 @@ from mpipe.hardware.traits import Traits
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 TimeMark = Any
-Ticket = Any
+CopyEvent = Any
 """These two are a card's events, and whatever the CPU has in their place."""
 Copies = list[tuple[Tensor, Tensor]]
 """Each a destination and a source."""
@@ -96,13 +96,13 @@ class Device(ABC):
         return True
 
     @abstractmethod
-    def start_copies(self, copies: Copies) -> Ticket:
+    def start_copies(self, copies: Copies) -> CopyEvent:
         """Starts copies that run in order, after earlier ones and the work queued so far."""
 
-    def compute_after(self, ticket: Ticket) -> None:  # noqa: B027
+    def compute_after(self, event: CopyEvent) -> None:  # noqa: B027
         """Makes the device's further work wait for those copies."""
 
-    def wait_for_copies(self, ticket: Ticket) -> None:  # noqa: B027
+    def wait_for_copies(self, event: CopyEvent) -> None:  # noqa: B027
         """Makes this thread wait for them."""
 
     @abstractmethod

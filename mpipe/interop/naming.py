@@ -9,11 +9,11 @@ from torch import Tensor
 
 from mpipe.errors import UserError
 from mpipe.interop.stores import Store
+from mpipe.model import TensorSpec
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.spec import TensorSpec
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Names a stored tensor that holds some of a parameter, with the rows of each of `matrices` after those before."""
 
     key: str
@@ -37,7 +37,7 @@ class Naming:
     inputs_first: bool = False
     """If true, matrices are [in, out], as in GPT-2, rather than `nn.Linear`'s [out, in]."""
 
-    def places(self, spec: TensorSpec) -> list[Place]:
+    def places(self, spec: TensorSpec) -> list[Location]:
         unit = spec.name.rpartition(".")[0]
         kind, _, layer = unit.partition(".")
         part = "bias" if spec.role.endswith("bias") else "weight"
@@ -50,11 +50,11 @@ class Naming:
                 module = "out" if kind == "attn" else "down"
             else:
                 module = f"{kind}.norm" if spec.role.startswith("norm") else spec.name.removesuffix(".weight")
-            return [Place(key(module), False, [range(1)])]
+            return [Location(key(module), False, [range(1)])]
         transposed = part == "weight" and (spec.role == "in_weight") == self.inputs_first
-        places: dict[str, Place] = {}
+        places: dict[str, Location] = {}
         for name, rows in spec.matrices:
-            places.setdefault(key(name), Place(key(name), transposed, [])).matrices.append(rows)
+            places.setdefault(key(name), Location(key(name), transposed, [])).matrices.append(rows)
         return list(places.values())
 
     def stored(self, spec: TensorSpec, values: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -8,8 +8,8 @@ from torch import Tensor
 from mpipe.checkpoint.manifest import Experiment
 from mpipe.data.batching.collated import Collate, CollatedBatch, Dataset, Draw
 from mpipe.hardware.meter import on_host
+from mpipe.model import tensors_of
 from mpipe.model.sequential.layers import Layers, Loss
-from mpipe.model.unit import tensors_of
 
 _BATCHES = 4
 _TOLERANCE = 1e-6

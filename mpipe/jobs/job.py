@@ -1,6 +1,6 @@
 """What planning and the trainer ask of a job, whatever its model and data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -11,11 +11,9 @@ from mpipe.config.settings import Settings
 from mpipe.data.batching.batch import Feed
 from mpipe.data.tokenize.tokenizer import Tokenizer
 from mpipe.distributed.world import World
+from mpipe.errors import Say
 from mpipe.hardware.kernels import Kernels
-from mpipe.model.model import Model, WeightSource
-from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import Share
-from mpipe.model.unit import Unit
+from mpipe.model import Model, ParallelGroup, Share, Unit, WeightSource
 from mpipe.planner.cost.workload import Workload
 
 Words = list[str]
@@ -67,7 +65,7 @@ class Job(Protocol):
 
     def with_recipe(self, recipe: Recipe) -> "Job": ...
 
-    def open_weights(self, world: World, say: Callable[[str], None]) -> WeightSource:
+    def open_weights(self, world: World, say: Say) -> WeightSource:
         """Returns what the run starts from. Every rank calls this together."""
 
     def build_unit(

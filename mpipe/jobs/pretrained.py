@@ -1,6 +1,6 @@
 """What `finetune_from_model=` and `checkpoint=` can name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,23 +9,21 @@ from mpipe.checkpoint.directory import find_checkpoint
 from mpipe.checkpoint.manifest import read_manifest
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.data.tokenize.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
-from mpipe.errors import UserError, warn
+from mpipe.errors import Say, UserError, warn
 from mpipe.interop.fairseq.checkpoint import FairseqCheckpoint
 from mpipe.interop.hf import reader
 from mpipe.interop.hf.base_files import BaseFiles, read_base_files
 from mpipe.interop.hf.configs import mathematics
+from mpipe.model import WeightSource
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.lora import Merged
 from mpipe.model.decoder.named import HUB_ARCHITECTURES, named_architecture
 from mpipe.model.decoder.weights import CheckedFinite
-from mpipe.model.model import WeightSource
 from mpipe.utils.hub import Repository
-
-Say = Callable[[str], None]
 
 
 def pretrained_architecture(name: str) -> Architecture:
-    """Needs no network for the shipped recipes' models, and only `config.json` for others."""
+    """Returns its shape. That needs no network for the shipped recipes' models, and only `config.json` for others."""
     if checkpoint := find_checkpoint(name):
         return read_manifest(checkpoint).decoder.plain
     if fairseq := FairseqCheckpoint.find(name):
@@ -72,7 +70,7 @@ def trained_length(name: str) -> int:
 
 
 def _with_published_roles(stored: Tokenizer, checkpoint: Path, say: Say) -> Tokenizer:
-    """Format 1 kept only `tokenizer.json`. The rest is where the run took it from, if that is still there."""
+    """Adds what format 1 left out beside `tokenizer.json`, from where the run took it, if that is still there."""
     for origin in () if stored.companions else _origins(checkpoint, "tokenizer", "finetune_from_model"):
         with suppress(UserError):
             published, known = load_tokenizer(origin, say), stored.encoder().vocabulary
@@ -82,7 +80,7 @@ def _with_published_roles(stored: Tokenizer, checkpoint: Path, say: Say) -> Toke
 
 
 def _files_of_format_1(checkpoint: Path, say: Say) -> BaseFiles:
-    """The model must also stop at the token that the run ended its documents with."""
+    """Finds them again, and has the model also stop at the token that the run ended its documents with."""
     stored, manifest = find_tokenizer(str(checkpoint)), read_manifest(checkpoint)
     end_id = stored.end_id if stored else None
     origins = list(_origins(checkpoint, "finetune_from_model"))

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Settings
 from mpipe.data.batching.collated import MOST_SCANNED, Collate, CollatedFeed, Dataset, Pair, as_pair
 from mpipe.distributed.world import World
-from mpipe.errors import SharedError, UserError
+from mpipe.errors import Say, SharedError, UserError
 from mpipe.hardware.device import DTYPES
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.meter import on_host
@@ -24,13 +24,10 @@ from mpipe.jobs.experiment import changes_between, describe_experiment
 from mpipe.jobs.job import Words
 from mpipe.jobs.resuming import changed_training, refuse_to_resume
 from mpipe.measure.layer_survey import merged, survey
-from mpipe.model.model import Model, WeightSource
-from mpipe.model.parallel_group import ParallelGroup
+from mpipe.model import Model, ParallelGroup, Share, WeightSource, tensors_of
 from mpipe.model.sequential.description import SequentialModel
 from mpipe.model.sequential.layers import InitialLayerWeights, LayerList, Layers, Loss
 from mpipe.model.sequential.unit import LayerUnit
-from mpipe.model.spec import Share
-from mpipe.model.unit import tensors_of
 from mpipe.planner.cost.profile import Probe
 from mpipe.planner.cost.workload import Workload
 from mpipe.workers.worker import Worker
@@ -140,7 +137,7 @@ class SequentialJob:
     def remedies(self, unbind: Words, adafactor: Words, more_ram: list[Words]) -> Iterator[list[Words]]:
         yield from ([adafactor, unbind + adafactor], more_ram)
 
-    def open_weights(self, world: World, say: Callable[[str], None]) -> WeightSource:
+    def open_weights(self, world: World, say: Say) -> WeightSource:
         source = self.recipe.settings.checkpoint.finetune_from_model
         if source and not self.resume:
             return world.on_every_rank(lambda: stored_layers(source, self.architecture))
@@ -177,7 +174,7 @@ class SequentialJob:
         return self.with_recipe(self.recipe.with_overrides({find_key("replicas"): 1})) if stateful else self
 
 
-def _with_rate_and_end(recipe: Recipe, resume: StoredCheckpoint | None, say: Callable[[str], None]) -> Recipe:
+def _with_rate_and_end(recipe: Recipe, resume: StoredCheckpoint | None, say: Say) -> Recipe:
     """Replaces fairseq's defaults, a rate of 0.25 and no end. A run that is resumed keeps its own."""
     values: dict[str, Any] = {}
     if "lr" not in recipe.stated and not recipe.settings.optimizer.relative_step:

@@ -26,7 +26,7 @@ _NEGATED_KEYS = {"no_scale_embedding": "scale_embedding", "no_decoder_final_norm
 
 
 def model_settings(architecture: Architecture) -> dict[str, Any]:
-    """The settings that fix this architecture's shape. Only an `arch` can choose SwiGLU."""
+    """Returns the settings that fix this architecture's shape. Only an `arch` can choose SwiGLU."""
     return _shape(architecture) | ({"activation_fn": None} if architecture.activation == "swiglu" else {})
 
 
@@ -37,7 +37,7 @@ def _shape(architecture: Architecture) -> dict[str, Any]:
 
 
 def dropout_rates(architecture: Architecture) -> dict[str, Any]:
-    """These may change when a run is resumed."""
+    """Returns the rates, which may change when a run is resumed."""
     return {key: getattr(architecture, key) for key in ("dropout", "attention_dropout", "activation_dropout")}
 
 
@@ -101,7 +101,7 @@ def _from_scratch(recipe: Recipe, data_vocabulary: int | None) -> Architecture:
 
 
 def _with_query_heads(architecture: Architecture, count: int) -> Architecture:
-    """They share keys and values in groups of the architecture's size, or its largest factor that fits."""
+    """Shares keys and values in groups of the architecture's size, or of its largest factor that fits."""
     size, remainder = divmod(architecture.dim, count)
     if remainder:
         raise UserError(

@@ -22,10 +22,10 @@ from mpipe.data.store.tokens import WHOLE, TokenData, locate_data, open_corpus
 from mpipe.data.tokenize.agreement import check_bare_ids, with_tokenizer
 from mpipe.data.tokenize.encoders import Encoder
 from mpipe.data.tokenize.format_1 import Format1Text
-from mpipe.data.tokenize.prepare import Say, prepare_cached, prepare_folder
+from mpipe.data.tokenize.prepare import prepare_cached, prepare_folder
 from mpipe.data.tokenize.tokenizer import Tokenizer
 from mpipe.distributed.world import World
-from mpipe.errors import UserError
+from mpipe.errors import Say, UserError
 from mpipe.hardware.kernels import Kernels
 from mpipe.interop.hf.base_files import BaseFiles
 from mpipe.interop.hf.configs import options_of, parse
@@ -35,14 +35,11 @@ from mpipe.jobs.remedies import another_run, narrower
 from mpipe.jobs.resuming import changed_training, refuse_to_resume
 from mpipe.jobs.shape import dropout_rates, model_settings, resolve_architecture, tuning_settings, usual_vocabulary
 from mpipe.jobs.vocabulary import check_new_tokens_learn, choose_tokenizer, rows_needed, with_bpe
+from mpipe.model import ParallelGroup, Share, Unit, WeightSource
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.lora import WithFreshAdapters
 from mpipe.model.decoder.named import named_architecture
 from mpipe.model.decoder.weights import InitialWeights, WithNewTokens
-from mpipe.model.model import WeightSource
-from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import Share
-from mpipe.model.unit import Unit
 from mpipe.planner.cost.workload import Workload
 
 
@@ -173,16 +170,8 @@ class TextJob:
         else:
             length = min(settings.task.tokens_per_sample, settings.dataset.max_tokens or 2**63)
             samples = max(settings.samples_per_batch, 1) * settings.most_batches_per_update
-        common = settings.common
-        return Workload(
-            self.architecture,
-            length,
-            samples,
-            common.memory_efficient,
-            common.fp32_gradients,
-            settings.optimizer,
-            self.keeps_keys,
-        )
+        formats = settings.common.memory_efficient, settings.common.fp32_gradients
+        return Workload(self.architecture, length, samples, *formats, settings.optimizer, self.keeps_keys)
 
     @property
     def data_identity(self) -> str:

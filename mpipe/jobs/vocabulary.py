@@ -10,8 +10,8 @@ from mpipe.data.store.streams import Corpus
 from mpipe.data.store.tokens import dictionary_of, locate_data
 from mpipe.data.tokenize.agreement import check_dictionary_size, check_extends
 from mpipe.data.tokenize.tokenizer import SENTENCEPIECE_FILE, Tokenizer, load_tokenizer
-from mpipe.errors import UserError
-from mpipe.jobs.pretrained import Say, pretrained_tokenizer
+from mpipe.errors import Say, UserError
+from mpipe.jobs.pretrained import pretrained_tokenizer
 from mpipe.model.decoder.architecture import Architecture
 
 _BPE_NAMES = {"gpt2": "openai-community/gpt2"}
@@ -20,7 +20,7 @@ _BPE_NAMES = {"gpt2": "openai-community/gpt2"}
 def choose_tokenizer(
     recipe: Recipe, pretrained: Architecture | None, resume: StoredCheckpoint | None, say: Say
 ) -> Tokenizer | None:
-    """That of the run being resumed, or else the first of: the one typed, the model's, the recipe's, the data's."""
+    """Returns the resumed run's, or else the first of: the one typed, the model's, the recipe's, the data's."""
     task, source = recipe.settings.task, recipe.settings.checkpoint.finetune_from_model
     if resume and resume.manifest.setting("task", "tokenizer") == task.tokenizer:
         return with_bpe(pretrained_tokenizer(str(resume.folder), say), task.bpe)
@@ -77,11 +77,11 @@ def rows_needed(recipe: Recipe, corpus: Corpus, rows: int) -> int:
 
 
 def check_new_tokens_learn(corpus: Corpus, architecture: Architecture, old_rows: int) -> None:
-    """New rows all start alike, so a model with a frozen embedding could never tell their tokens apart."""
+    """Refuses a frozen embedding, which could never tell new tokens apart, since their rows all start alike."""
     largest, _ = corpus.largest_id()
     if largest >= old_rows and architecture != architecture.plain:
-        freezing = ["lora_rank=0"] * bool(architecture.lora) + ["train_layers=null"] * bool(architecture.train_layers)
+        causes = {"lora_rank=0": architecture.lora, "train_layers=null": architecture.train_layers}
         raise UserError(
             f"The data has new tokens, such as id {largest:,}, and with a frozen embedding and head the model cannot "
-            f"learn them. Set {' '.join(freezing)}, or use the model's own tokens."
+            f"learn them. Set {' '.join(filter(causes.get, causes))}, or use the model's own tokens."
         )

@@ -12,10 +12,8 @@ from mpipe.config.settings import Precision
 from mpipe.data.batching.samples import Samples, TokenBatch
 from mpipe.hardware.device import DTYPES, Device, TimeMark
 from mpipe.hardware.meter import on_host
-from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import CostKey, Share, TensorSpec
+from mpipe.model import CostKey, MicroBatch, ParallelGroup, Share, TensorSpec, Unit, Value, tensors_of
 from mpipe.model.storage import DEVICE, Place
-from mpipe.model.unit import MicroBatch, Unit, Value, tensors_of
 from mpipe.optim.slot import Slot, Step
 from mpipe.planner.cost.workload import Workload
 from mpipe.runtime.stage import MicroBatchState, StageRunner
@@ -109,13 +107,7 @@ class StepBench:
     """All that an update does to each parameter in one place, once its gradient is known."""
 
     def __init__(
-        self,
-        device: Device,
-        workload: Workload,
-        precision: Precision,
-        matrices: int,
-        elements: int,
-        place: Place = "resident",
+        self, device: Device, workload: Workload, precision: Precision, matrices: int, elements: int, place: Place
     ) -> None:
         self._device, self._slots, formats = device, [], workload.formats(precision)
         dim = min(math.isqrt(workload.model.usual_matrix) // 2 + 1, elements)

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from mpipe.config.settings import Optimizer
 from mpipe.hardware.kernels import Kernel, Kernels
+from mpipe.model import ParallelGroup, TensorSpec
 from mpipe.model.decoder.options import Rotary
 from mpipe.model.decoder.positions import RotaryTable
-from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import TensorSpec
 from mpipe.model.storage import Format, Formats
 from mpipe.ops.activation import Name
 from mpipe.ops.interface import Ops
@@ -64,7 +63,7 @@ class Cases:
     def _differentiated(
         self, forward: Callable[..., tuple[Tensor, ...]], inputs: list[Tensor], weights: list[Tensor]
     ) -> Case:
-        """`forward` takes the operations, then copies of the inputs, then the weights."""
+        """Makes a case of `forward`, which takes the operations, then copies of the inputs, then the weights."""
         upstream: list[Tensor] = []
 
         def run(kernels: Kernels) -> list[Tensor]:
@@ -114,7 +113,7 @@ class Cases:
         mask = Mask(self._random(*x.shape) > -1.3, 1 / 0.9)
 
         def forward(ops: Ops, x: Tensor, stream: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-            return (ops.add_to_stream_(x, bias, mask, stream),)
+            return (ops.bias_dropout_add_(x, bias, mask, stream),)
 
         return self._differentiated(forward, [x, stream], [self._random(self._width)])
 

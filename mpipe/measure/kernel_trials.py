@@ -51,7 +51,7 @@ class Verdicts(NamedTuple):
 
 
 def choose_on_every_rank(world: World, device: Device, precision: Precision, choice: KernelChoice) -> list[Verdicts]:
-    """Of the ranks on one card, one goes first and the rest find its answers. Together they would time each other."""
+    """Has one rank of each card go first, and the rest find its answers. Together they would time each other."""
     cards = world.gather((world.rank_info.machine, device.card))
     is_first = device.card is None or cards.index(cards[world.rank]) == world.rank
     first = world.each(lambda: choose_kernels(device, precision, choice) if is_first else None)[world.rank]
@@ -79,7 +79,7 @@ def choose_kernels(device: Device, precision: Precision, choice: KernelChoice) -
 
 
 def _obstacle(device: Device, choice: KernelChoice) -> str | None:
-    """It is looked for at every start, since a compiler may have come or gone."""
+    """Looks for one at every start, since a compiler may have come or gone."""
     if device.traits.triton_obstacle:
         return device.traits.triton_obstacle
     try:
@@ -114,7 +114,7 @@ def _candidates(device: Device, precision: Precision, obstacle: str | None) -> I
 
 
 def _remembered(device: Device, precision: Precision, kernel: Kernel, eager: Kernels) -> Trial:
-    """An error is not remembered, since its cause, such as a full card, may pass."""
+    """Caches a trial. An error is not remembered, since its cause, such as a full card, may pass."""
     is_interpreted = kernel in TRITON_KERNELS and _is_interpreted()
     identity = (device.name, device.build, _source_digest(), precision, eager, kernel, is_interpreted)
     file = cache_entry("kernel", *identity, _triton_version(kernel)) / "trial.json"
@@ -148,7 +148,7 @@ def _try(device: Device, kernel: Kernel, case: Case, eager: Kernels, dtype: torc
 
 
 def _agrees(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Both as a whole and in the worst element. Neither holds for a NaN."""
+    """Compares them both as a whole and in the worst element. Neither holds for a NaN."""
     error, tolerance = actual.float() - expected.float(), max(2 * torch.finfo(dtype).eps, _LEAST_TOLERANCE)
     is_near = error.norm() <= tolerance * expected.float().norm()
     return bool(is_near and error.abs().max() <= 2 * tolerance * expected.abs().max().float())
@@ -167,7 +167,7 @@ def _seconds(device: Device, case: Case, kernels: Kernels) -> float:
 
 
 def _check_context(device: Device, kernel: Kernel) -> None:
-    """After an illegal access, nothing more runs in this process."""
+    """Stops after an illegal access, when nothing more runs in this process."""
     try:
         device.synchronize()
     except RuntimeError as error:

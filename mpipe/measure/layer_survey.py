@@ -17,11 +17,11 @@ from mpipe.hardware.device import Device
 from mpipe.hardware.meter import on_host
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.measure.bench import Reading, measure_passes
+from mpipe.model import MicroBatch, Value, mapped, tensors_of
 from mpipe.model.sequential.description import Layer, SequentialModel
 from mpipe.model.sequential.layers import InitialLayerWeights, Layers, Loss
 from mpipe.model.sequential.unit import LayerUnit
 from mpipe.model.storage import Formats
-from mpipe.model.unit import MicroBatch, Value, mapped, tensors_of
 from mpipe.planner.cost.profile import UnitCost
 from mpipe.runtime.state.parameters import Parameters
 

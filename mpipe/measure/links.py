@@ -22,7 +22,7 @@ Pair = tuple[int, int]
 
 
 def measure_links(world: World, transport: Transport, device: Device) -> dict[Pair, Link]:
-    """Every pair within a machine is measured, and one pair for each two machines."""
+    """Measures every pair within a machine, and one pair for each two machines."""
     machines = world.gather(world.rank_info.machine)
     stands_for = {pair: _representative(pair, machines) for pair in combinations(range(world.size), 2)}
     transport.open(stands_for.values())

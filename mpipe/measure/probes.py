@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from mpipe.model.model import Model
-from mpipe.model.spec import CostKey
+from mpipe.model import CostKey, Model
 from mpipe.planner.cost.profile import Probe
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan

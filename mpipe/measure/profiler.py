@@ -15,7 +15,7 @@ from mpipe.config.settings import Precision
 from mpipe.hardware.device import Device
 from mpipe.measure.bench import StepBench, UnitBench, copy_rate
 from mpipe.measure.probes import deferrable, micro_batch_sizes, widths
-from mpipe.model.spec import CostKey
+from mpipe.model import CostKey
 from mpipe.model.storage import Place
 from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Probe, UnitCost
 from mpipe.planner.cost.workload import Workload

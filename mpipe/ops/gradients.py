@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-Product = Callable[[], None]
+WeightGradient = Callable[[], None]
 """A product adds to one weight's gradient, and until then keeps both factors alive."""
 
 
@@ -36,10 +36,10 @@ class DeferredGradients:
     """Defers weight gradients, which no other stage needs, to a pipeline's idle time, as in zero bubble."""
 
     def __init__(self) -> None:
-        self._products: list[Product] | None = None
+        self._products: list[WeightGradient] | None = None
 
     @contextmanager
-    def collecting(self, products: list[Product] | None) -> Iterator[None]:
+    def collecting(self, products: list[WeightGradient] | None) -> Iterator[None]:
         """Opens a scope in which products are appended to `products` instead of run. With None, they run at once."""
         self._products = products
         try:
@@ -47,7 +47,7 @@ class DeferredGradients:
         finally:
             self._products = None
 
-    def add(self, product: Product) -> None:
+    def add(self, product: WeightGradient) -> None:
         if self._products is None:
             product()
         else:

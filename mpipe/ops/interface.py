@@ -13,7 +13,7 @@ from mpipe.ops.gradients import DeferredGradients
 from mpipe.ops.linear import Adapter, Linear
 from mpipe.ops.loss import AllReduce, ChunkedLoss
 from mpipe.ops.norm import Norm
-from mpipe.ops.products import expand
+from mpipe.ops.products import matmul_nt
 from mpipe.ops.residual import Dropout, Mask, Residual
 from mpipe.ops.rotary import SplitHeads
 
@@ -50,7 +50,7 @@ class Ops:
     def dropout(self, x: Tensor, mask: Mask) -> Tensor:
         return x if mask.kept is None else Dropout.apply(x, mask)
 
-    def add_to_stream_(self, x: Tensor, bias: Tensor | None, mask: Mask, stream: Tensor) -> Tensor:
+    def bias_dropout_add_(self, x: Tensor, bias: Tensor | None, mask: Mask, stream: Tensor) -> Tensor:
         """Returns `stream + dropout(x + bias)`, in the place of `x`."""
         if torch.jit.is_tracing():  # It cannot follow a function that works in place.
             return stream + mask.applied_to(x if bias is None else x + bias)
@@ -60,4 +60,4 @@ class Ops:
         return ChunkedLoss(weight, vocab, self._kernels, group)
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        return expand(x, weight, None, torch.float32, self._kernels)
+        return matmul_nt(x, weight, None, torch.float32, self._kernels)

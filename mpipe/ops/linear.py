@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from mpipe.hardware.kernels import Kernels
 from mpipe.ops.gradients import DeferredGradients, gradient_of
-from mpipe.ops.products import accumulate, add_contracted_, add_expanded_, contract, expand
+from mpipe.ops.products import accumulate, addmm_nn_, addmm_nt_, matmul_nn, matmul_nt
 
 
 class Adapter(NamedTuple):
@@ -72,14 +72,14 @@ class Linear:
         """Returns the result, and the adapters' scaled low-rank activation."""
         weight, kernels = self.weight, self.kernels
         if not joined:
-            return expand(x, weight, bias, x.dtype, kernels) if is_column else contract(x, weight, kernels), None
+            return matmul_nt(x, weight, bias, x.dtype, kernels) if is_column else matmul_nn(x, weight, kernels), None
         # The large product goes last, since it can add to a result at no cost. The thin one would only move bytes.
         rows, columns = joined
         if is_column:
-            low_rank = expand(x, columns, None, x.dtype, kernels).mul_(self.scale)
-            return add_expanded_(expand(low_rank, rows, bias, x.dtype, kernels), x, weight, kernels), low_rank
-        low_rank = contract(x, rows, kernels).mul_(self.scale)
-        return add_contracted_(contract(low_rank, columns, kernels), x, weight, kernels), low_rank
+            low_rank = matmul_nt(x, columns, None, x.dtype, kernels).mul_(self.scale)
+            return addmm_nt_(matmul_nt(low_rank, rows, bias, x.dtype, kernels), x, weight, kernels), low_rank
+        low_rank = matmul_nn(x, rows, kernels).mul_(self.scale)
+        return addmm_nn_(matmul_nn(low_rank, columns, kernels), x, weight, kernels), low_rank
 
     def add_gradients(self, y: Tensor, x: Tensor, low_y: Tensor | None, low_x: Tensor | None) -> None:
         """Adds the weight gradients. `y` is the activation or gradient as wide as the weight's rows, `x` the other."""

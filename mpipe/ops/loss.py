@@ -10,7 +10,7 @@ from torch.autograd import Function
 from mpipe.hardware.kernels import Kernels
 from mpipe.ops.gradients import gradient_of
 from mpipe.ops.launch import blocks, launch
-from mpipe.ops.products import accumulate, contract, expand
+from mpipe.ops.products import accumulate, matmul_nn, matmul_nt
 
 _TILE = {"COLUMNS": 4096, "num_warps": 8}
 
@@ -47,13 +47,13 @@ class ChunkedLoss:
 
     def _chunk(self, x: Tensor, targets: Tensor, grad_x: Tensor | None, loss_scale: float) -> Tensor:
         kernels, weight = self.kernels, self._padded(self.weight)
-        logits = expand(x, weight, None, torch.float32 if kernels.widen else x.dtype, kernels)
+        logits = matmul_nt(x, weight, None, torch.float32 if kernels.widen else x.dtype, kernels)
         scale = None if grad_x is None else loss_scale
         loss = cross_entropy_(logits, targets, self.vocab, scale, self.group, kernels)
         if grad_x is not None:
             if self.weight.requires_grad:
                 accumulate(self._padded(gradient_of(self.weight)), logits, x, kernels)
-            grad_x.copy_(contract(logits, weight, kernels))
+            grad_x.copy_(matmul_nn(logits, weight, kernels))
         return loss
 
     def _padded(self, matrix: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ def _row_blocks(weight: Tensor, elements: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, weight.shape[0], step))
 
 
-def expand(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, kernels: Kernels) -> Tensor:
+def matmul_nt(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, kernels: Kernels) -> Tensor:
     """Returns `x @ weight.T + bias` in `dtype`: from [tokens, dim] to [tokens, rows]."""
     if not kernels.widen:
         linear = _onednn_linear if _suits_onednn(x, weight, kernels) else torch.nn.functional.linear
@@ -39,7 +39,7 @@ def expand(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, k
     return result
 
 
-def contract(y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
+def matmul_nn(y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
     """Returns `y @ weight`: from [tokens, rows] to [tokens, dim]."""
     if not kernels.widen:
         result = _onednn_linear(y, weight.T, None) if _suits_onednn(y, weight, kernels) else y @ weight
@@ -50,17 +50,17 @@ def contract(y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
     return result.to(weight.dtype)
 
 
-def add_expanded_(total: Tensor, x: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
+def addmm_nt_(total: Tensor, x: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
     """Computes `total += x @ weight.T`, within the product where the device can."""
     if kernels.widen or _suits_onednn(x, weight, kernels):
-        return total.add_(expand(x, weight, None, total.dtype, kernels))
+        return total.add_(matmul_nt(x, weight, None, total.dtype, kernels))
     return total.addmm_(x, weight.T)
 
 
-def add_contracted_(total: Tensor, y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
+def addmm_nn_(total: Tensor, y: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
     """Computes `total += y @ weight`, within the product where the device can."""
     if kernels.widen or _suits_onednn(y, weight, kernels):
-        return total.add_(contract(y, weight, kernels))
+        return total.add_(matmul_nn(y, weight, kernels))
     return total.addmm_(y, weight)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mpipe.config.settings import Optimizer
-from mpipe.model.spec import TensorSpec
+from mpipe.model import TensorSpec
 from mpipe.optim.rounding import StochasticRounding
 from mpipe.optim.rule import Rule
 from mpipe.optim.slot import Slot, Step

@@ -11,7 +11,7 @@ import torch
 
 from mpipe.config.settings import OPTIMIZERS, Optimizer
 from mpipe.hardware.kernels import Kernel
-from mpipe.model.spec import TensorSpec
+from mpipe.model import TensorSpec
 from mpipe.optim.rounding import StochasticRounding
 from mpipe.optim.slot import Slot, Step
 

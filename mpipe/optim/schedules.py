@@ -6,7 +6,7 @@ from mpipe.config.settings import Settings
 
 
 def learning_rate(settings: Settings, completed: int, epoch: int) -> float:
-    """The rate for the update that follows `completed` updates."""
+    """Returns the rate for the update that follows `completed` updates."""
     name = settings.lr_scheduler.name
     if name == "fixed":
         return _fixed(settings, completed, epoch)

@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mpipe.model.spec import TensorSpec
+from mpipe.model import TensorSpec
 from mpipe.model.storage import ParameterStorage
+
+Shapes = Mapping[str, tuple[int, ...]]
+"""The shape of each tensor of state, by its name."""
 
 
 class Step(NamedTuple):
@@ -33,17 +36,11 @@ class Slot:
     state: Mapping[str, Tensor]
 
     @staticmethod
-    def around(
-        spec: TensorSpec,
-        weight: Tensor,
-        grad: Tensor,
-        state_shapes: Mapping[str, tuple[int, ...]],
-        storage: ParameterStorage,
-    ) -> "Slot":
+    def around(spec: TensorSpec, weight: Tensor, grad: Tensor, shapes: Shapes, storage: ParameterStorage) -> "Slot":
         """Allocates the state, and a master copy if the storage has one."""
         assert storage.state
         master = storage.master.zeros(weight.shape, weight.device).copy_(weight) if storage.master else weight
-        state = {name: storage.state.zeros(shape, weight.device) for name, shape in state_shapes.items()}
+        state = {name: storage.state.zeros(shape, weight.device) for name, shape in shapes.items()}
         return Slot(spec, weight, grad, master, state)
 
     @property

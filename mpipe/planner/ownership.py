@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from mpipe.model.model import Model
-from mpipe.model.spec import TensorSpec
+from mpipe.model import Model, TensorSpec
 from mpipe.planner.plan import Plan
 
 

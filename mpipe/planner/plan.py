@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mpipe.model.spec import Share
+from mpipe.model import Share
 from mpipe.model.storage import Place
 
 

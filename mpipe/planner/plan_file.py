@@ -9,8 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from mpipe.errors import UserError, did_you_mean, first_problem
-from mpipe.model.model import Model
-from mpipe.model.spec import Share
+from mpipe.model import Model, Share
 from mpipe.planner.cost.predict import Forecast
 from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage
 from mpipe.utils.files import read_yaml

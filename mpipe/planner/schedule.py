@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from mpipe.model.model import Model
+from mpipe.model import Model
 from mpipe.planner.plan import Replica
 
 

@@ -15,9 +15,9 @@ from mpipe.hardware.host import share_of_memory
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import card_budget
 from mpipe.measure.layer_survey import Surveyed, merged, survey
+from mpipe.model import Value, mapped
 from mpipe.model.sequential.description import SequentialModel
 from mpipe.model.sequential.layers import Layers, generators_restored
-from mpipe.model.unit import Value, mapped
 from mpipe.utils.sizes import format_bytes
 
 # Weights, gradients and both moments.
@@ -105,12 +105,12 @@ def layer_counts(
 
 
 def _measure(layers: Layers, sample: Value, spec: DeviceSpec) -> tuple[list[Surveyed], int]:
-    """Also returns the memory that is free. Caps are applied afterwards, so the caller's process gets no limit."""
+    """Returns the costs and the free memory. Caps are applied later, so the caller's process gets no limit."""
     whole = DeviceSpec(spec.label, spec.kind, spec.index)
     example = (mapped(lambda tensor: tensor.detach().cpu(), sample), ())
     with (
         torch.cuda.device(spec.index if spec.kind == "cuda" else -1),
-        torch.random.fork_rng([spec.index] * (spec.kind == "cuda")),
+        torch.random.fork_rng([spec.index] if spec.kind == "cuda" else []),
     ):
         device = CudaDevice(whole) if spec.kind == "cuda" else CpuDevice(whole)
         return survey(layers, None, [example] * 3, device, torch.float32), device.free_bytes()

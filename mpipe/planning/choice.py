@@ -11,7 +11,7 @@ from mpipe.config.settings import Precision
 from mpipe.errors import SharedError, UserError
 from mpipe.hardware.traits import Traits
 from mpipe.jobs.job import Job
-from mpipe.model.spec import UnitSpec
+from mpipe.model import UnitSpec
 from mpipe.planner import plan_file
 from mpipe.planner.correction import Correction
 from mpipe.planner.cost.costs import Costs

@@ -18,10 +18,7 @@ from mpipe.distributed.transport import Transport
 from mpipe.hardware.device import DTYPES
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.meter import on_host
-from mpipe.model.kv_cache import KeyValueCache
-from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import Share
-from mpipe.model.unit import Objective, Unit
+from mpipe.model import KeyValueCache, Objective, ParallelGroup, Share, Unit
 from mpipe.optim.slot import Step
 from mpipe.planner.cost.predict import Forecast
 from mpipe.planner.cost.simulate import Span

@@ -15,8 +15,7 @@ from mpipe.distributed.channels import Arrival, Channel
 from mpipe.distributed.gradient_reduction import GradientReduction
 from mpipe.distributed.transport import Transfer
 from mpipe.hardware.device import TimeMark
-from mpipe.model.model import Model
-from mpipe.model.unit import Unit
+from mpipe.model import Model, Unit
 from mpipe.optim.slot import Step
 from mpipe.planner.cost.simulate import Span
 from mpipe.planner.plan import Replica

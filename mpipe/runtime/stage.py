@@ -11,8 +11,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from mpipe.distributed.channels import Message
 from mpipe.hardware.device import Device
-from mpipe.model.unit import MicroBatch, Unit, Value, mapped, tensors_of
-from mpipe.ops.gradients import Product, is_finite
+from mpipe.model import MicroBatch, Unit, Value, mapped, tensors_of
+from mpipe.ops.gradients import WeightGradient, is_finite
 
 Gradients = tuple[Tensor | None, ...]
 """One for each tensor of a value. None is no gradient, which an optimizer does not treat as it does zeros."""
@@ -38,7 +38,7 @@ class MicroBatchState:
     non_finite: NonFinite | None = None
     """If this is set, every result is checked, which waits for the device."""
     saved: dict[str, _Saved] = field(default_factory=dict)
-    deferred: dict[str, list[Product]] = field(default_factory=dict)
+    deferred: dict[str, list[WeightGradient]] = field(default_factory=dict)
 
     def take(self) -> Message:
         message, self.message = self.message, None

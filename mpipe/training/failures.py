@@ -13,12 +13,12 @@ class SavableError(Exception):
     """Every rank raises this together, between two updates."""
 
     def __init__(self, message: str | None, own: Exception | None) -> None:
-        """There is a `message` if the user can put it right. `own` is the error of a rank that had one."""
+        """Takes a `message` if the user can put it right. `own` is the error of a rank that had one."""
         super().__init__(message)
         self._message, self._own = message, own
 
     def end_run(self, outcome: str) -> NoReturn:
-        """Any other error keeps its traceback, on the rank that had it."""
+        """Raises the user's error on all ranks, or any other with its traceback on the rank that had it."""
         if self._message is not None:
             raise SharedError(f"{self._message} {outcome}") from None
         if self._own is None:
@@ -28,7 +28,7 @@ class SavableError(Exception):
 
 
 def raise_on_all_ranks(world: World, own: Exception | None) -> None:
-    """Every rank calls this, with its error if it had one."""
+    """Raises on every rank if any had an error. Every rank calls this."""
     if any(world.gather_numbers([own is not None])[0]):
         message = str(own) if isinstance(own, UserError) else None
         raise SavableError(next(filter(None, world.gather(message)), None), own)

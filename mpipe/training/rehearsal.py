@@ -5,9 +5,8 @@ import re
 
 import torch
 
-from mpipe.errors import SharedError
+from mpipe.errors import Say, SharedError
 from mpipe.jobs.job import Job
-from mpipe.jobs.text_job import Say
 from mpipe.planner.cost.predict import Forecast
 from mpipe.planning.choice import choose_plan
 from mpipe.report.plan_table import describe_plan

@@ -16,7 +16,7 @@ from mpipe.checkpoint.manifest import DamagedError, Manifest
 from mpipe.checkpoint.slices import StoredCheckpoint, write_slices
 from mpipe.data.tokenize.tokenizer import Tokenizer
 from mpipe.distributed.world import World
-from mpipe.errors import SharedError, UserError, describe_os_error
+from mpipe.errors import Say, SharedError, UserError, describe_os_error
 from mpipe.runtime.state.parameters import Parameters
 from mpipe.utils.sizes import format_bytes
 
@@ -33,7 +33,7 @@ class RunFolder:
         self._lock: TextIO | None = None
 
     def claim(self, saves: bool) -> None:
-        """Keep other runs out, and make sure that every rank sees this same folder and can save in it."""
+        """Keeps other runs out, and makes sure that every rank sees this same folder and can save in it."""
         token = self._world.once(self._lock_folder)
 
         def check_visible() -> None:
@@ -79,8 +79,8 @@ class RunFolder:
                 "Make room, choose another save_dir, or set no_save=true."
             )
 
-    def fall_back_if_damaged(self, say: Callable[[str], None]) -> None:
-        """Afterwards the newest checkpoint is sound. If none is, all stay where they are."""
+    def fall_back_if_damaged(self, say: Say) -> None:
+        """Sets damaged checkpoints aside until the newest is sound. If none is, all stay where they are."""
         world, damaged = self._world, dict[Path, str]()
         for path in reversed(world.once(self.directory.checkpoints)):
             world.heartbeat.begin(f"checking {path.name}")

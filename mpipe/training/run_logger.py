@@ -14,7 +14,7 @@ from mpipe.planning.choice import PLAN_FILE
 from mpipe.report import page
 from mpipe.report.display import Display, LiveDisplay, PlainDisplay, printable
 from mpipe.report.metrics import Metrics, UpdateRecord, perplexity
-from mpipe.report.pace import LASTING_SECONDS, PaceWatch
+from mpipe.report.stragglers import LASTING_SECONDS, StragglerDetector
 from mpipe.utils.files import write_atomically
 from mpipe.workers.worker import Worker
 
@@ -22,7 +22,10 @@ from mpipe.workers.worker import Worker
 class RunLogger:
     def __init__(self, worker: Worker, planned: Forecast, folder: Path, resumed_at: int, log_interval: int) -> None:
         self._world, self._planned, self._folder = worker.world, planned, folder
-        self._is_text, self._pace = planned.costs.model.counted == "tokens", PaceWatch(worker.devices.labels)
+        self._is_text, self._stragglers = (
+            planned.costs.model.counted == "tokens",
+            StragglerDetector(worker.devices.labels),
+        )
         self._metrics = Metrics(folder, resumed_at) if worker.world.rank == 0 else None
         self._display, self._said, self._has_mentioned_shares = Display(), set[str](), False
         self._first_shares = planned.plan.samples_by_rank(planned.costs.workload.samples)
@@ -40,16 +43,16 @@ class RunLogger:
 
     def update(self, record: UpdateRecord) -> None:
         self._display.update(record)
-        for remark in self._pace.remarks(record):
+        for remark in self._stragglers.remarks(record):
             self.note(remark)
         self._mention_new_shares(record.seconds)
         if self._metrics:
             self._metrics.update(record)
 
     def rebalanced(self, plan: Plan, costs: Costs) -> None:
-        """The plan in use now differs in its replicas' samples."""
+        """Records that the plan in use now differs in its replicas' samples."""
         before, now = (each.samples_by_rank(costs.workload.samples) for each in (self._planned.plan, plan))
-        self._pace.scale_work({rank: now[rank] / before[rank] for rank in now})
+        self._stragglers.scale_work({rank: now[rank] / before[rank] for rank in now})
         self._planned = predict(plan, costs)
         if self._metrics:
             with suppress(OSError):  # Ending here would lose all that the run has learnt.
@@ -57,7 +60,7 @@ class RunLogger:
         self._seconds_unchanged = None if now == self._first_shares else 0.0
 
     def _mention_new_shares(self, seconds: float) -> None:
-        """Samples move back and forth on a busy machine. `plan.yaml` follows them, and the output says it once."""
+        """Says it once, since samples move back and forth on a busy machine. `plan.yaml` follows them."""
         if self._seconds_unchanged is None or self._has_mentioned_shares:
             return
         self._seconds_unchanged += seconds
@@ -87,7 +90,7 @@ class RunLogger:
             self._metrics.flush()
 
     def write_report(self, spans: Sequence[Span]) -> None:
-        """Every rank calls this with its passes in the latest update."""
+        """Writes `report.html`. Every rank calls this with its passes in the latest update."""
         measured = self._world.gather(spans)
         if self._metrics:
             with suppress(OSError):  # No run ends for want of a picture.

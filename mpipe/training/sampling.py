@@ -9,7 +9,7 @@ from mpipe.config.settings import Generation
 from mpipe.data.tokenize.encoders import Encoder
 from mpipe.distributed.world import World
 from mpipe.hardware.meter import on_host
-from mpipe.model.kv_cache import KeyValueCache
+from mpipe.model import KeyValueCache
 from mpipe.runtime.engine import Engine
 
 

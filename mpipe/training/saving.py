@@ -1,7 +1,7 @@
 """Writes a run's checkpoints, keeps what they say of it true, and removes those that are surplus."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpipe.checkpoint.manifest import Manifest
 from mpipe.checkpoint.retention import is_far_worse
@@ -53,12 +53,8 @@ class Saver:
             return True
         if self._newest.position != state.position:  # Batches were skipped since, and may have ended an epoch.
             valid_loss = self._newest.valid_loss if state.valid_loss is None else state.valid_loss
-            changes: dict[str, Any] = {
-                "position": state.position,
-                "loss_scale": state.loss_scale,
-                "valid_loss": valid_loss,
-            }
-            self._amend(self._newest._replace(**changes, ends_epoch=state.ends_epoch or self._newest.ends_epoch))
+            moved = self._newest._replace(position=state.position, loss_scale=state.loss_scale, valid_loss=valid_loss)
+            self._amend(moved._replace(ends_epoch=state.ends_epoch or moved.ends_epoch))
         return False
 
     def prune(self, next_loss: float | None = None) -> None:

@@ -26,7 +26,7 @@ _WANTED_VARIABLE, _FOLDER_VARIABLE = "MPIPE_WANTED_CALL", "MPIPE_SAVE_DIR"
 
 
 def fit_in_script(given: Ingredients, recipe: Recipe) -> Path:
-    """It returns where the user started the script. A worker that mpipe started ends here."""
+    """Trains, and returns in the process that the user started. A worker that mpipe started ends here."""
     call = str(launch.count_call())
     is_started = launch.was_started_by_mpipe()
     if is_started:  # The script may name its folder after the time of day, so the launcher's counts.

@@ -17,7 +17,7 @@ from mpipe.errors import SharedError
 from mpipe.hardware.host import peak_resident_bytes
 from mpipe.jobs.job import Job
 from mpipe.jobs.text_job import TextJob
-from mpipe.model.unit import Objective
+from mpipe.model import Objective
 from mpipe.optim.loss_scale import LossScale
 from mpipe.optim.schedules import learning_rate
 from mpipe.planner.cost.predict import Forecast
@@ -32,7 +32,7 @@ from mpipe.training.sampling import continuation, pieces_of_text
 from mpipe.training.saving import RunState, Saver
 from mpipe.training.startup import settle_job, start_engine
 from mpipe.utils.seeds import derive_seed
-from mpipe.workers.check_up import check_up
+from mpipe.workers.preflight import preflight
 from mpipe.workers.worker import Worker
 
 _MOST_OVERFLOWS_AT_FLOOR = 100
@@ -45,7 +45,7 @@ def train(worker: Worker, recipe: Recipe, settle: Callable[[Worker, Recipe], Job
         folder = RunFolder(recipe.save_dir, worker.world)
         stack.callback(folder.release)
         folder.claim(saves=not recipe.settings.checkpoint.no_save)
-        check_up(worker)
+        preflight(worker)
         folder.fall_back_if_damaged(worker.say)
         for note in recipe.notes(worker.world.size):
             worker.say(note)
@@ -198,19 +198,9 @@ class Trainer:
         peaks, host_peaks, busy = self._agree_on_stopping(
             device.take_peak_bytes() if device.is_metered else -1, peak_resident_bytes(), busy_seconds(self._spans)
         )
-        record = UpdateRecord(
-            number,
-            epoch,
-            gradients.loss,
-            lr,
-            gradients.norm,
-            batch.target_count,
-            time.perf_counter() - start,
-            [int(peak) if peak >= 0 else None for peak in peaks],
-            list(map(int, host_peaks)),
-            busy,
-            scale,
-        )
+        learning = (number, epoch, gradients.loss, lr, gradients.norm, batch.target_count)
+        memory = [int(peak) if peak >= 0 else None for peak in peaks], list(map(int, host_peaks))
+        record = UpdateRecord(*learning, time.perf_counter() - start, *memory, busy, scale)
         self._logger.update(record)
         if self._correction and (better := self._correction.better_plan(busy, len(batch.indices))):
             self._engine.share_samples(better[0])
@@ -322,15 +312,10 @@ class Trainer:
         self._logger.sample(self._update, text)
 
     def _save(self, ends_epoch: bool = False) -> None:
-        state = RunState(
-            self._update,
-            self._position,
-            self._scale,
-            _is_due(self._update, self._settings.checkpoint.save_interval_updates),
-            ends_epoch,
-            fmean(self._recent_losses) if self._recent_losses else None,
-            self._valid_loss if self._validated_at == self._update else None,
-        )
+        is_periodic = _is_due(self._update, self._settings.checkpoint.save_interval_updates)
+        train_loss = fmean(self._recent_losses) if self._recent_losses else None
+        valid_loss = self._valid_loss if self._validated_at == self._update else None
+        state = RunState(self._update, self._position, self._scale, is_periodic, ends_epoch, train_loss, valid_loss)
         if self._saver.save(state):
             self._saved_when = time.monotonic()
             self._correction = None  # Whatever resumes from a checkpoint must go on as this run does.

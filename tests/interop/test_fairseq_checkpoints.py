@@ -10,7 +10,7 @@ import torch
 
 from mpipe.errors import UserError
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_tokenizer
-from mpipe.model.spec import Share
+from mpipe.model import Share
 from tests.support import fairseq_files, families
 from tests.support.fairseq_files import ARGS_STYLE, CFG_STYLE, EXPECTED, FOLDER, read, write, write_parts
 from tests.support.threads import on_threads

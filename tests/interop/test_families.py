@@ -12,10 +12,9 @@ from safetensors.torch import load_file, save_file
 from mpipe.errors import UserError
 from mpipe.hardware.kernels import Kernels
 from mpipe.jobs.pretrained import pretrained_weights
+from mpipe.model import KeyValueCache, Share
 from mpipe.model.decoder.lora import Merged, WithFreshAdapters
 from mpipe.model.decoder.options import Lora
-from mpipe.model.kv_cache import KeyValueCache
-from mpipe.model.spec import Share
 from tests.support import families
 from tests.support.families import CONFIGS, FFN, VOCAB, opened, random_ids
 from tests.support.oracle import worst_error

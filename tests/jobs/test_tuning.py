@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils import parametrize
 
+from mpipe.model import TensorSpec
 from mpipe.model.decoder.lora import WithFreshAdapters
-from mpipe.model.spec import TensorSpec
 from tests.runtime.test_equivalence import THREE_TWO, TOLERANCE, U, pair
 from tests.support import nccl_rules, oracle
 from tests.support.plans import rank, write_plan

@@ -20,7 +20,7 @@ from mpipe.measure import kernel_trials
 from mpipe.measure.kernel_cases import INTERPRETED, Cases
 from mpipe.measure.kernel_trials import choose_kernels
 from mpipe.ops import launch
-from mpipe.workers import check_up
+from mpipe.workers import preflight
 from tests.support.commands import MPIPE, run
 
 needs_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
@@ -59,7 +59,7 @@ def spoiling(kernel, argument, spoil):
 
 def lines_for(verdicts):
     devices = SimpleNamespace(labels=["cuda:0"], verdicts=[verdicts])
-    return list(check_up.kernel_lines(SimpleNamespace(devices=devices)))
+    return list(preflight.kernel_lines(SimpleNamespace(devices=devices)))
 
 
 def test_a_slower_kernel_is_left_out_unless_all_are_asked_for(card):

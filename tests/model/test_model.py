@@ -19,6 +19,7 @@ from mpipe.jobs.pretrained import pretrained_architecture
 from mpipe.jobs.shape import model_settings, resolve_architecture
 from mpipe.measure.bench import UnitBench
 from mpipe.measure.trace import WorkCounter
+from mpipe.model import KeyValueCache, ParallelGroup
 from mpipe.model.decoder import positions
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.lora import Merged, adapters_of
@@ -27,8 +28,6 @@ from mpipe.model.decoder.options import Lora, Rotary
 from mpipe.model.decoder.positions import sinusoids
 from mpipe.model.decoder.weights import InitialWeights
 from mpipe.model.decoder.whole import LanguageModel
-from mpipe.model.kv_cache import KeyValueCache
-from mpipe.model.parallel_group import ParallelGroup
 from mpipe.ops import products
 from mpipe.ops.interface import Ops
 from mpipe.ops.loss import ChunkedLoss

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from mpipe.config.settings import Optimizer
 from mpipe.hardware.kernels import TRITON_KERNELS, Kernels
 from mpipe.measure.kernel_cases import INTERPRETED, Cases
-from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import TensorSpec
+from mpipe.model import ParallelGroup, TensorSpec
 from mpipe.ops import launch, norm
 from mpipe.ops.adam import AdamStep, fused_adam_
 from mpipe.ops.interface import Ops
@@ -148,7 +147,7 @@ def test_bias_dropout_and_residual(random, kernels, dtype, shape, has_bias, rate
     inputs, weights = [random(dtype, *shape) for _ in range(2)], [random(dtype, shape[1])] if has_bias else []
 
     def ours(x, stream, bias=None, kernels=kernels):
-        return [Ops(kernels).add_to_stream_(x, bias, mask, stream)]
+        return [Ops(kernels).bias_dropout_add_(x, bias, mask, stream)]
 
     def theirs(x, stream, bias=0):
         return [stream + (x + bias) * (mask.kept.double() * mask.scale if rate else 1)]
@@ -348,7 +347,9 @@ HUGE = {
     "norm": lambda ops, x, weight: ops.norm(x, weight, weight, 1e-5)[0],
     "gelu": lambda ops, x, _: ops.activation(x, None, "gelu"),
     "swiglu": lambda ops, x, _: ops.activation(x, None, "swiglu"),
-    "residual": lambda ops, x, bias: ops.add_to_stream_(x, bias, Mask(x.new_empty(x.shape, dtype=torch.bool), 2.0), x),
+    "residual": lambda ops, x, bias: ops.bias_dropout_add_(
+        x, bias, Mask(x.new_empty(x.shape, dtype=torch.bool), 2.0), x
+    ),
     "rotary": lambda ops, x, table: ops.split_heads(x.view(-1, 2, 1, 8, 256), None, table[:512].float().view(2, 2, -1))[
         0
     ],

@@ -8,8 +8,8 @@ from mpipe.config.keys import find_key
 from mpipe.config.recipe import load_recipe
 from mpipe.config.settings import Optimizer
 from mpipe.hardware.meter import MemoryMeter
+from mpipe.model import TensorSpec
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.spec import TensorSpec
 from mpipe.optim.loss_scale import LossScale
 from mpipe.optim.norm import squared_norm
 from mpipe.optim.rounding import draw_noise, round_stochastically_

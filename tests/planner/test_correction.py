@@ -65,7 +65,7 @@ def runs(tmp_path_factory):
     ranks = [rank(units(oracle.LAYERS), replica=n) for n in (0, 1)]
     given = write_plan(folder / "plan.yaml", ranks, [{"samples": 8}, {"samples": 8}])
     cases = {"free": [], "given": [given], "saved": ["save_interval_updates=1"]}
-    cases = {name: Case([*words, *own], ("seconds_a_sample", 1, 7), watch=True) for name, own in cases.items()}
+    cases = {name: Case([*words, *own], ("seconds_per_sample", 1, 7), watch=True) for name, own in cases.items()}
     return run_cases(folder, 2, cases)
 
 

@@ -15,7 +15,7 @@ from mpipe.planner.plan import Plan
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planner.search.search import search
 from mpipe.report.metrics import UpdateRecord
-from mpipe.report.pace import PaceWatch
+from mpipe.report.stragglers import StragglerDetector
 from mpipe.training.run_logger import RunLogger
 from tests.support import oracle
 from tests.support.plans import rank, units, write_plan
@@ -65,7 +65,7 @@ def test_a_plan_is_drawn_on_request(tmp_path):
 
 
 def test_a_device_that_was_given_more_samples_is_not_taken_for_slow():
-    watch, said = PaceWatch(["cuda:0", "cuda:1"]), []
+    watch, said = StragglerDetector(["cuda:0", "cuda:1"]), []
     for update in range(1, 40):
         if update == 21:
             watch.scale_work({0: 1.5, 1: 0.5})
@@ -74,7 +74,7 @@ def test_a_device_that_was_given_more_samples_is_not_taken_for_slow():
 
 
 def test_a_device_that_slows_down_is_named_once_and_a_hiccup_is_not():
-    watch, said = PaceWatch(["cuda:0", "cuda:1"]), []
+    watch, said = StragglerDetector(["cuda:0", "cuda:1"]), []
     for update in range(1, 60):
         busy = [9.0 if update in (1, 20) else 1.0, 2.0 if update > 30 else 1.0]
         said += watch.remarks(UpdateRecord(update, 1, 0, 0, 0, 100, 2, [], [], busy, None))
@@ -83,7 +83,7 @@ def test_a_device_that_slows_down_is_named_once_and_a_hiccup_is_not():
 
 def test_a_busy_machine_gets_one_warning_and_a_passing_slowness_none():
     def said(slow_updates):
-        watch = PaceWatch(["cpu", "cpu"])
+        watch = StragglerDetector(["cpu", "cpu"])
         paces = [0.2] * 20 + ([0.5] * slow_updates + [0.2] * 20) * 5
         records = (UpdateRecord(1, 1, 0, 0, 0, 100, pace, [], [], [pace, pace], None) for pace in paces)
         return [remark for record in records for remark in watch.remarks(record)]

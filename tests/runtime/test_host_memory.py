@@ -51,12 +51,12 @@ def test_products_of_many_shapes_leave_little_behind(tmp_path):
         import torch
         from mpipe.hardware import devices
         from mpipe.hardware import host
-        from mpipe.ops.products import expand
+        from mpipe.ops.products import matmul_nt
 
         traits = devices.open_device(devices.local_devices("cpu")[0], 1, None).traits
         sizes = []
         for tokens in range(256, 556):
-            expand(torch.ones(tokens, 256), torch.ones(512, 256), None, torch.float32, traits.kernels("fp32"))
+            matmul_nt(torch.ones(tokens, 256), torch.ones(512, 256), None, torch.float32, traits.kernels("fp32"))
             host.release_freed_memory()
             sizes.append(host.resident_bytes())
         print(sizes[-1] - sizes[100])

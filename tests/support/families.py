@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from mpipe.hardware.kernels import Kernels
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
-from mpipe.model.parallel_group import ParallelGroup
+from mpipe.model import ParallelGroup
 from tests.support.oracle import VOCAB
 
 LAYERS, FFN, WINDOW = 2, 40, 5

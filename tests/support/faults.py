@@ -28,6 +28,7 @@ from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.cuda import CudaDevice
 from mpipe.hardware.meter import on_host
 from mpipe.measure import kernel_trials, live
+from mpipe.model.decoder import units
 from mpipe.model.decoder.named import ARCHITECTURES
 from mpipe.ops import gradients, launch, linear, loss
 from mpipe.planner import correction, schedule
@@ -62,12 +63,12 @@ def slow(rank, stop, slow_rank, times):
                 real(*arguments)
         return real(*arguments)
 
-    names = [(module, name, repeated) for module in (linear, loss) for name in ("expand", "contract")]
+    names = [(module, name, repeated) for module in (linear, loss) for name in ("matmul_nt", "matmul_nn")]
     return _wrapped(rank == slow_rank, *names)
 
 
 @contextmanager
-def seconds_a_sample(rank, stop, *by_rank):
+def seconds_per_sample(rank, stop, *by_rank):
     """The device's clock moves by so much in each sample's forward pass, and hardly at all otherwise."""
     clock = SimpleNamespace(seconds=0.0)
 
@@ -99,7 +100,7 @@ def other_card(rank, stop):
         result, *statistics = real(*arguments)
         return rounded(lambda: result), *statistics
 
-    others = ((stage, "derive_seed", salted), (linear, "contract", rounded), (torch, "native_layer_norm", normed))
+    others = ((units, "derive_seed", salted), (linear, "matmul_nn", rounded), (torch, "native_layer_norm", normed))
     return _wrapped(True, *others)
 
 

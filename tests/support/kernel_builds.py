@@ -21,8 +21,8 @@ from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.kernels import TRITON_KERNELS
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import card_traits
+from mpipe.model import ParallelGroup
 from mpipe.model.decoder.named import named_architecture
-from mpipe.model.parallel_group import ParallelGroup
 from mpipe.ops.interface import Ops
 from mpipe.ops.launch import compiling, find_kernel, intercepting
 from mpipe.optim.rule import rule_for

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
-from mpipe.model.parallel_group import ParallelGroup
+from mpipe.model import ParallelGroup
 
 
 class _ThreadGroup(ParallelGroup):

@@ -2,9 +2,9 @@
 
 import torch.nn.functional as F
 
+from mpipe.model import Boundary, TensorSpec, UnitSpec
 from mpipe.model.decoder.architecture import UNIT_TYPES
 from mpipe.model.decoder.units import DecoderUnit
-from mpipe.model.spec import Boundary, TensorSpec, UnitSpec
 
 
 class Gate(DecoderUnit):

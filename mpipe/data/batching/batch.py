@@ -4,7 +4,7 @@ from collections.abc import Sequence, Sized
 from typing import Protocol
 
 from mpipe.data.batching.order import Position
-from mpipe.model.unit import MicroBatch
+from mpipe.model import MicroBatch
 
 
 class Batch(Protocol):

@@ -38,7 +38,7 @@ class EvenBlocks:
 
 
 @dataclass(frozen=True)
-class Cutting:
+class BlockOptions:
     """Says how to make blocks of whole items."""
 
     mode: BreakMode
@@ -54,7 +54,7 @@ class Cutting:
 class ItemBlocks:
     """Cuts a stream into blocks of whole items, which are listed on the disk, in order and by length."""
 
-    def __init__(self, stream: Stream, cutting: Cutting) -> None:
+    def __init__(self, stream: Stream, cutting: BlockOptions) -> None:
         files = [(len(file.ids), file.checksum, file.index_checksum) for file in stream.files]
         folder = cache_entry("blocks", files, cutting)
         if not is_cached(folder, "spans", "census.json", "by-length"):
@@ -78,7 +78,7 @@ class ItemBlocks:
         return start, stop
 
 
-def _write_lists(stream: Stream, cutting: Cutting, folder: Path) -> None:
+def _write_lists(stream: Stream, cutting: BlockOptions, folder: Path) -> None:
     counts: Counter[int] = Counter()
     dropped = longest_dropped = 0
     with (folder / "spans").open("wb") as file:
@@ -110,7 +110,7 @@ def _sort_by_length(spans: FileArray, free: dict[int, int], path: Path) -> None:
                 free[length] += len(indices)
 
 
-def _spans(stream: Stream, cutting: Cutting) -> Iterator[np.ndarray]:
+def _spans(stream: Stream, cutting: BlockOptions) -> Iterator[np.ndarray]:
     for segment, (start, _) in enumerate(stream.segments):
         chunks = stream.item_ends(segment, cutting.end_id)
         if cutting.mode == "eos":
@@ -123,7 +123,7 @@ def _spans(stream: Stream, cutting: Cutting) -> Iterator[np.ndarray]:
                 yield spans
 
 
-def _pack(start: int, ends: Iterator[int], cutting: Cutting) -> Iterator[tuple[int, int]]:
+def _pack(start: int, ends: Iterator[int], cutting: BlockOptions) -> Iterator[tuple[int, int]]:
     """Yields blocks of as many items as fit, or one that does not. Under `complete_doc`, a blank line ends one."""
     stop, size, by_document = start, cutting.size, cutting.mode == "complete_doc"
     for end in ends:

@@ -13,8 +13,8 @@ from mpipe.data.batching.order import Position
 from mpipe.data.batching.permutation import permuted
 from mpipe.errors import UserError
 from mpipe.hardware.meter import on_host
+from mpipe.model import MicroBatch, Value, tensors_of
 from mpipe.model.sequential.layers import seed_all
-from mpipe.model.unit import MicroBatch, Value, tensors_of
 from mpipe.utils.seeds import derive_seed
 
 MOST_SCANNED = 2048

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mpipe.config.settings import Settings
 from mpipe.data.batching.block_samples import BlockSamples, FromStartToken, WithContext
-from mpipe.data.batching.blocks import Cutting, EvenBlocks, ItemBlocks
+from mpipe.data.batching.blocks import BlockOptions, EvenBlocks, ItemBlocks
 from mpipe.data.batching.order import BatchShuffle, Position, Shuffle
 from mpipe.data.batching.samples import IGNORED, Samples, SampleSet, TokenBatch
 from mpipe.data.store.streams import Corpus, Stream
@@ -67,7 +67,7 @@ class TrainingFeed:
         return max(shard.most_samples(self._stride(self._settings.most_batches_per_update)) for shard in self._shards)
 
     def take(self, position: Position) -> tuple[TokenBatch, Position]:
-        """The update that starts at `position`, and the position after it."""
+        """Returns the update that starts at `position`, and the position after it."""
         count = self._stride(self._settings.batches_per_update(position.epoch))
         return self._shard(position.epoch).take(position, count)
 
@@ -97,7 +97,7 @@ class TrainingFeed:
         return self._shards[(epoch - 1) % len(self._shards)]
 
     def _stride(self, batches: int) -> int:
-        """So many batches, in what a position counts."""
+        """Returns the size of so many batches, in what a position counts."""
         return batches if isinstance(self._shards[0], BatchShuffle) else batches * self._settings.samples_per_batch
 
 
@@ -132,7 +132,9 @@ def _cut(stream: Stream, corpus: Corpus, settings: Settings, size: int, limit: i
             f"sample_break_mode={mode} needs to know where the items of {stream} end. "
             "Name a tokenizer that has an end-of-text token, or use sample_break_mode=none."
         )
-    blocks = ItemBlocks(stream, Cutting(mode, 0 if mode == "eos" else size, limit, end_id, int(not corpus.is_fairseq)))
+    blocks = ItemBlocks(
+        stream, BlockOptions(mode, 0 if mode == "eos" else size, limit, end_id, int(not corpus.is_fairseq))
+    )
     if not blocks:
         raise UserError(
             f"Under sample_break_mode={mode}, {stream} has no sample of {limit:,} tokens or fewer. "

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mpipe.data.store.streams import Stream
-from mpipe.model.unit import MicroBatch
+from mpipe.model import MicroBatch
 
 IGNORED = -100
 _TOKENS_IN_MEMORY = 2**19

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mpipe.model import TensorSpec, WeightSource
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.positions import sinusoids
 from mpipe.model.decoder.units import TOKEN_TABLE
-from mpipe.model.model import WeightSource
-from mpipe.model.spec import TensorSpec
 
 
 def folded_architecture(architecture: Architecture, length: int) -> Architecture:

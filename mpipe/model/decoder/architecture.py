@@ -6,14 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from mpipe.hardware.kernels import Kernels
+from mpipe.model import Model, ParallelGroup, Share, Unit, UnitSpec
 from mpipe.model.decoder.lora import adapters_of
 from mpipe.model.decoder.options import DecoderOptions
 from mpipe.model.decoder.positions import RotaryTable
 from mpipe.model.decoder.units import Attention, DecoderUnit, Embedding, Head, Mlp
-from mpipe.model.model import Model
-from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import Share, UnitSpec
-from mpipe.model.unit import Unit
 
 MOST_LAYERS = 512
 UNIT_TYPES: dict[str, type[DecoderUnit]] = {"embed": Embedding, "attn": Attention, "mlp": Mlp, "head": Head}

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mpipe.model import Matrix, TensorSpec, WeightSource
 from mpipe.model.decoder.options import Lora
-from mpipe.model.model import WeightSource
-from mpipe.model.spec import Matrix, TensorSpec
 from mpipe.utils.seeds import derive_seed
 
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
@@ -12,13 +12,22 @@ from torch import Tensor, nn
 
 from mpipe.hardware.device import Device
 from mpipe.hardware.kernels import Kernels
+from mpipe.model import (
+    Axis,
+    Boundary,
+    KeyValueCache,
+    Matrix,
+    MicroBatch,
+    ParallelGroup,
+    Share,
+    TensorSpec,
+    Unit,
+    UnitSpec,
+    Value,
+)
 from mpipe.model.decoder.lora import adapters_of
 from mpipe.model.decoder.options import DecoderOptions
 from mpipe.model.decoder.positions import RotaryTable, sinusoids
-from mpipe.model.kv_cache import KeyValueCache
-from mpipe.model.parallel_group import ParallelGroup
-from mpipe.model.spec import Axis, Boundary, Matrix, Share, TensorSpec, UnitSpec
-from mpipe.model.unit import MicroBatch, Unit, Value
 from mpipe.ops.interface import Ops
 from mpipe.ops.linear import Adapter, Linear
 from mpipe.ops.residual import Mask
@@ -137,12 +146,7 @@ class _HalfBlock(_NormedUnit):
 
     @classmethod
     def describe_branch(
-        cls,
-        options: DecoderOptions,
-        name: str,
-        axis: Axis,
-        heights: tuple[dict[str, int], dict[str, int]],
-        biases: tuple[bool, bool],
+        cls, options: DecoderOptions, name: str, axis: Axis, heights: Sequence[dict[str, int]], biases: Sequence[bool]
     ) -> UnitSpec:
         """Takes, for each of the two layers, the rows that its matrices have per head or column, and its bias."""
         count, dim = options.kv_heads if axis == "kv_heads" else options.ffn_dim, options.dim
@@ -169,27 +173,23 @@ class _HalfBlock(_NormedUnit):
         x = (mix or self.mix)(x.unflatten(0, hidden.shape[:2])).flatten(0, 1)
         x = self.group.all_reduce(self._linear("out_weight").row_parallel(x))
         mask = self.dropout_mask(x, options.dropout, self.group)
-        x = self.ops.add_to_stream_(x, self.optional("out_bias"), mask, stream)
+        x = self.ops.bias_dropout_add_(x, self.optional("out_bias"), mask, stream)
         return (x if options.pre_norm else self.norm(x)[0]).view_as(hidden)
 
     @abstractmethod
     def mix(self, x: Tensor) -> Tensor: ...
 
     @cached_property
-    def _adapted(self) -> dict[str, list[tuple[str, str, range, int]]]:
-        """For each weight's role, its adapters' roles and their places among its rows."""
+    def _adapters(self) -> dict[str, tuple[int, list[tuple[Matrix, TensorSpec, TensorSpec]]]]:
         lora = self.options.lora if self.spec.runs_backward else None
         return {
-            spec.role: [
-                (rows.role, columns.role, matrix.rows, spec.rows_each)
-                for matrix, rows, columns in (adapters_of(lora, spec) if lora else ())
-            ]
-            for spec in self.spec.tensors
+            each.role: (each.rows_each, list(adapters_of(lora, each)) if lora else []) for each in self.spec.tensors
         }
 
     def _linear(self, role: str) -> Linear:
-        adapters = [Adapter(getattr(self, a), getattr(self, b), rows, each) for a, b, rows, each in self._adapted[role]]
-        return self.ops.linear(getattr(self, role), adapters, self.options.lora.scale if self.options.lora else 1.0)
+        (period, specs), lora = self._adapters[role], self.options.lora
+        adapters = [Adapter(getattr(self, a.role), getattr(self, b.role), each.rows, period) for each, a, b in specs]
+        return self.ops.linear(getattr(self, role), adapters, lora.scale if lora else 1.0)
 
 
 class Attention(_HalfBlock):

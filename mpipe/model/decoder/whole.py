@@ -4,9 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from mpipe.hardware.kernels import Kernels
+from mpipe.model import ParallelGroup, WeightSource
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.model import WeightSource
-from mpipe.model.parallel_group import ParallelGroup
 
 
 class LanguageModel(nn.Module):

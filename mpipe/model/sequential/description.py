@@ -1,11 +1,10 @@
 """A user's own layers as a `Model`. Checkpoints store these fields."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from mpipe.model.model import Model
-from mpipe.model.spec import Boundary, TensorSpec, UnitSpec
+from mpipe.model import Boundary, Model, TensorSpec, UnitSpec
 
 MOST_LAYERS = 256
 
@@ -21,6 +20,10 @@ class ParameterSpec:
     buffer_type: str | None = None
     """torch's name for it. Parameters are fp32."""
     item_bytes: int = 4
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.name, "", self.shape or (1,), trained=self.trained, buffer_type=self.buffer_type)
 
 
 @dataclass(frozen=True)
@@ -52,24 +55,16 @@ class SequentialModel(Model):
         return self.layers[int(unit.partition(".")[2])]
 
     def describe_units(self) -> list[UnitSpec]:
-        uses = Counter(held.name for layer in self.layers for held in layer.tensors)
-        return [
-            UnitSpec(
-                f"layer.{index}",
-                f"layer.{index}",
-                tuple(
-                    TensorSpec(held.name, "", held.shape or (1,), trained=held.trained, buffer_type=held.buffer_type)
-                    for held in layer.tensors
-                ),
-                Boundary(measured_bytes=layer.input_bytes),
-                Boundary(measured_bytes=layer.output_bytes),
-                can_recompute=not layer.keeps_state,
-                can_stream=bool(layer.tensors)
-                and not (layer.keeps_state or any(held.buffer_type or uses[held.name] > 1 for held in layer.tensors)),
-                keeps_state=layer.keeps_state,
+        uses, units = Counter(held.name for layer in self.layers for held in layer.tensors), []
+        for index, layer in enumerate(self.layers):
+            name, tensors = f"layer.{index}", tuple(held.spec for held in layer.tensors)
+            ends = Boundary(measured_bytes=layer.input_bytes), Boundary(measured_bytes=layer.output_bytes)
+            is_tied_down = layer.keeps_state or any(each.buffer_type or uses[each.name] > 1 for each in tensors)
+            unit = UnitSpec(name, name, tensors, *ends, keeps_state=layer.keeps_state)
+            units.append(
+                replace(unit, can_recompute=not layer.keeps_state, can_stream=bool(tensors) and not is_tied_down)
             )
-            for index, layer in enumerate(self.layers)
-        ]
+        return units
 
     def describe(self, unit: str) -> str:
         return f"{unit} ({self[unit].kind})"

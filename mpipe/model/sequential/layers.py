@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from mpipe.errors import UserError
+from mpipe.model import TensorSpec
 from mpipe.model.sequential.description import MOST_LAYERS, Layer, ParameterSpec, SequentialModel
-from mpipe.model.spec import TensorSpec
 from mpipe.utils.seeds import derive_seed
 
 Loss = Callable[[Any, Any], Tensor]

@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_map_only
 from mpipe.errors import UserError
 from mpipe.hardware.device import Device
 from mpipe.hardware.meter import on_host
+from mpipe.model import MicroBatch, TensorSpec, Unit, Value, mapped
 from mpipe.model.sequential.description import SequentialModel
 from mpipe.model.sequential.layers import Layers, Loss, generators_restored, seed_all
-from mpipe.model.spec import TensorSpec
-from mpipe.model.unit import MicroBatch, Unit, Value, mapped
 from mpipe.utils.seeds import derive_seed
 
 
@@ -27,7 +26,7 @@ class LayerUnit(Unit):
     def __init__(
         self, name: str, model: SequentialModel, layers: Layers, loss: Loss | None, dtype: torch.dtype
     ) -> None:
-        """Only the last layer uses `loss`. `dtype` is that of autocast."""
+        """Takes the loss, which only the last layer uses, and the type of autocast."""
         self.spec, self.layer, self.description = model.units[name], model[name], model.describe(name)
         self.layers, self._dtype, self.loss = layers, dtype, loss if name == list(model.units)[-1] else None
         self._tensors: dict[str, Tensor] = {}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mpipe.config.settings import Precision
 from mpipe.hardware.device import DTYPES
-from mpipe.model.spec import Boundary, CostKey
+from mpipe.model import Boundary, CostKey
 from mpipe.model.storage import FP32
 from mpipe.planner.cost.profile import Deferral, Link, Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload

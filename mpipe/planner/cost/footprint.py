@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from mpipe.model.spec import CostKey
+from mpipe.model import CostKey
 from mpipe.model.storage import DEVICE, FP32, TIERS, Place, Tier
 from mpipe.planner.cost.costs import Costs, State
 from mpipe.planner.cost.workload import StateBytes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mpipe.config.settings import Precision
 from mpipe.hardware.kernels import Kernels
-from mpipe.model.spec import CostKey, UnitSpec
+from mpipe.model import CostKey, UnitSpec
 from mpipe.model.storage import Place
 from mpipe.planner.plan import Shard
 

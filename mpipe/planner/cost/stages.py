@@ -2,7 +2,7 @@
 
 import math
 
-from mpipe.model.spec import CostKey
+from mpipe.model import CostKey
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.simulate import Moment, StageBytes, StageTimes
 from mpipe.planner.plan import DeviceGroup, Replica, Shard, Stage

@@ -8,8 +8,7 @@ import torch
 
 from mpipe.config.settings import Optimizer, Precision
 from mpipe.hardware.device import DTYPES
-from mpipe.model.model import Model
-from mpipe.model.spec import Boundary, TensorSpec
+from mpipe.model import Boundary, Model, TensorSpec
 from mpipe.model.storage import FP32, Format, Formats, Storage
 from mpipe.optim.rule import Rule, rule_for
 

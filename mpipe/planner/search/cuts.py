@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpipe.model.spec import Boundary
+from mpipe.model import Boundary
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.plan import DeviceGroup, Replica
 from mpipe.planner.schedule import lead

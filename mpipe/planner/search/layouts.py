@@ -3,8 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import accumulate, combinations, pairwise
 
-from mpipe.model.model import Model
-from mpipe.model.spec import CostKey, Share
+from mpipe.model import CostKey, Model, Share
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.profile import DeviceProfile
 from mpipe.planner.plan import DeviceGroup, Shard, apportion_to_all

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from mpipe.model.model import Model
+from mpipe.model import Model
 
 # Choices of how many of a run's units to recompute or offload are thinned out so that all runs have no more.
 _MOST_CHOICES, _LEAST_CHOICES_PER_RUN = 2**18, 6

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from mpipe.errors import UserError
-from mpipe.model.model import Model
+from mpipe.model import Model
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import predict, update_seconds
 from mpipe.planner.cost.workload import Workload

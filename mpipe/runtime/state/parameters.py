@@ -9,10 +9,8 @@ from torch import Tensor, nn
 
 from mpipe.hardware.device import Device
 from mpipe.hardware.meter import on_host
-from mpipe.model.model import WeightSource
-from mpipe.model.spec import TensorSpec
+from mpipe.model import TensorSpec, Unit, WeightSource
 from mpipe.model.storage import DEVICE, TIERS, Formats, ParameterStorage, Place, Storage
-from mpipe.model.unit import Unit
 from mpipe.optim.rule import Rule
 from mpipe.optim.slot import Slot
 from mpipe.planner.ownership import Piece

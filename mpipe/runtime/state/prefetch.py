@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mpipe.hardware.device import Copies, Device, Ticket
+from mpipe.hardware.device import Copies, CopyEvent, Device
 from mpipe.hardware.meter import on_host
-from mpipe.model.spec import TensorSpec
+from mpipe.model import TensorSpec, Unit
 from mpipe.model.storage import Formats
-from mpipe.model.unit import Unit
 
 
 class _Visit(NamedTuple):
@@ -35,7 +34,7 @@ class _PrefetchBuffer:
     flat: Flat
     visits: deque[_Visit] = field(default_factory=deque)
     occupant: str | None = None
-    ready: Ticket = None
+    ready: CopyEvent = None
 
 
 class Prefetcher:

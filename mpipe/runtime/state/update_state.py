@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mpipe.distributed.world import World
 from mpipe.hardware.meter import on_host
-from mpipe.model.model import Model
+from mpipe.model import Model
 
 
 class UpdateState:

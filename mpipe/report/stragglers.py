@@ -12,7 +12,7 @@ LASTING_SECONDS = 20.0
 """A slowdown that is over sooner than this is not worth a line."""
 
 
-class PaceWatch:
+class StragglerDetector:
     """Warns of a slow device, and only once in a run, since the remedy is the same whichever device is slow."""
 
     def __init__(self, labels: Sequence[str]) -> None:

@@ -25,7 +25,7 @@ class RankReport(NamedTuple):
     shared_bytes: int | None
 
 
-def check_up(worker: Worker, stream: str = "stdout") -> None:
+def preflight(worker: Worker, stream: str = "stdout") -> None:
     reports, devices, links = gather_reports(worker), worker.devices, worker.devices.links
     lines = [
         f"Rank {rank}: {label} ({each.name}), {format_bytes(each.free_bytes)} free, native {' '.join(traits.native)}."
