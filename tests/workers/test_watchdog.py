@@ -13,7 +13,7 @@ import pytest
 
 from mpipe.distributed.heartbeat import Heartbeat
 from mpipe.distributed.world import RankInfo
-from mpipe.workers.watchdog import Note, Sighting, Watchdog, judge
+from mpipe.workers.watchdog import Sighting, Status, Watchdog, judge
 from tests.support import oracle
 from tests.support.commands import MPIPE, faulty_workers, free_port, launched, run, torchrun
 from tests.support.plans import rank, units, write_plan
@@ -35,7 +35,7 @@ def job(tmp_path_factory):
 
 def sighting(rank, idle=0.0, may_wait=False, has_left=False, **found):
     about = {"name": f"Rank {rank}", "action": f"place {rank}", "tick": 1, "machine": 0, "pid": 1, "cause": None}
-    return Sighting(Note(idle_seconds=idle, may_wait=may_wait, has_left=has_left, **about), **found)
+    return Sighting(Status(idle_seconds=idle, may_wait=may_wait, has_left=has_left, **about), **found)
 
 
 @pytest.mark.parametrize(
