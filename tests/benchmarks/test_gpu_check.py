@@ -11,6 +11,8 @@ from benchmarks.gpu_check import Check, run_checks
 from mpipe.model.decoder.architecture import named_architecture
 from tests.support.workers import ROOT
 
+PYTEST_ARGUMENTS = {check.name: check.arguments for check in gpu_check.CHECKS if "pytest" in check.arguments}
+
 
 def test_results_are_written_as_they_come_and_a_failure_or_a_hang_stops_nothing(tmp_path, capsys):
     def check(name, code, minutes=2):
@@ -31,6 +33,14 @@ def test_results_are_written_as_they_come_and_a_failure_or_a_hang_stops_nothing(
     assert "noise" in (tmp_path / "log.txt").read_text() and summary in capsys.readouterr().out
     assert not run_checks(checks[:1], [], tmp_path, minutes=0)
     assert "| table | not run |" in (tmp_path / "summary.md").read_text()
+
+
+@pytest.mark.parametrize("name", PYTEST_ARGUMENTS)
+def test_every_test_file_or_folder_that_a_check_runs_or_ignores_exists(name):
+    """pytest says nothing of an `--ignore` that matches no file, and a card would then run those tests twice."""
+    words = [word.removeprefix("--ignore=") for word in PYTEST_ARGUMENTS[name]]
+    paths = [word for word in words if word.split("/")[0] == "tests"]
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_every_file_that_the_checks_name_exists():
