@@ -9,6 +9,21 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which collecting a test may cause.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out slow tests, unless other arguments choose tests")
+
+
+def pytest_configure(config):
+    option = config.option
+    if option.quick and not (option.file_or_dir or option.keyword or option.markexpr or config.getoption("lf", False)):
+        option.markexpr = "not slow"
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.markexpr == "not slow":
+        terminalreporter.write_line("This was the quick tier. scripts/test --all also runs the slow tests.")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["MPIPE_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -28,6 +28,7 @@ def test_importing_mpipe_and_asking_for_help_load_no_torch(tmp_path):
     assert run([*IN_CHECKOUT, sys.executable, "-c", code], tmp_path).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_example_learns_under_torchrun_and_carries_on_under_python(tmp_path):
     script = ROOT / "launch" / "own_layers.py"
     first = run([*IN_CHECKOUT, *torchrun()[:-1], script, "devices=cpu,cpu", "stages=2", "max_update=30"], tmp_path)
@@ -38,6 +39,7 @@ def test_the_example_learns_under_torchrun_and_carries_on_under_python(tmp_path)
     assert [line["update"] for line in Run(tmp_path / "runs" / "chirps", []).updates] == list(range(1, 61))
 
 
+@pytest.mark.slow
 def test_a_script_may_train_twice_even_if_started_by_one_that_has_trained(tmp_path):
     data = torch.utils.data.TensorDataset(torch.ones(2, 4), torch.ones(2, 4))
     layers, own = torch.nn.Sequential(torch.nn.Linear(4, 4)), tmp_path / "own"
@@ -143,6 +145,7 @@ def test_a_layers_own_error_says_which_layer_it_was(tmp_path):
     assert "layer.1 (Linear)" in caught.value.__notes__[0]
 
 
+@pytest.mark.slow
 def test_training_planning_and_loading_are_one_call_each(tmp_path, capsys):
     model, data = oracle.make_model(tmp_path / "model"), oracle.make_data(tmp_path / "data")
     settings = dict(word.split("=") for word in oracle.settings(model, data))

@@ -57,6 +57,7 @@ def test_the_peers_train_the_shape_that_mpipe_does(name, arch):
     assert SHAPES[name][:6] == (ours.layers, ours.dim, ours.ffn_dim, ours.query_heads, ours.kv_heads, ours.vocab_size)
 
 
+@pytest.mark.slow
 def test_the_race_runs_on_a_tiny_model(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(one_card, "FORMS", ["eager"])

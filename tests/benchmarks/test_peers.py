@@ -11,6 +11,8 @@ from tests.support.commands import launched
 from tests.support.peer_gradients import PEERS
 from tests.support.workers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def norms(tmp_path_factory):

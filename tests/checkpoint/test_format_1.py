@@ -98,6 +98,7 @@ def test_a_run_on_bare_ids_goes_on_cutting_them_at_the_token_that_it_guessed(fol
     assert [job.training.take(Position())[0].samples.targets(0)[-1] for job in jobs] == [GUESSED_END, REAL_END]
 
 
+@pytest.mark.slow
 def test_a_base_that_is_away_during_a_resume_is_found_again_afterwards(folder):
     (folder / "base").rename(folder / "away")
     words = [*(f"{key}={value}" for key, value in RUNS["lora"].items()), f"data={folder / 'texts'}"]

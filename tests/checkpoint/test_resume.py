@@ -11,6 +11,8 @@ from tests.support import nccl_rules, oracle
 from tests.support.plans import stages_of, write_plan
 from tests.support.workers import Case, Run, run_cases
 
+pytestmark = pytest.mark.slow
+
 PIPELINE = ["tensor_parallel=1", "replicas=1"]
 NOISY = ["dropout=0.2", "attention_dropout=0.2", "lr_scheduler=inverse_sqrt", "warmup_updates=3"]
 EXACT = {

@@ -18,6 +18,7 @@ CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 P40, V100, RTX_3090, RTX_4090, RTX_5090 = (6, 1), (7, 0), (8, 6), (8, 9), (12, 0)
 
 
+@pytest.mark.slow
 def test_the_doctor_reports_every_device_and_link(tmp_path, hardware):
     done = run([*MPIPE, "doctor", f"devices={hardware[0]}@1GiB,{hardware[1]}@2GiB", "recipe=tiny"], tmp_path)
     assert done.returncode == 0, done.stderr

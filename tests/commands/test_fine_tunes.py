@@ -18,6 +18,8 @@ from tests.support.layouts import LAYOUTS, auto_tokenizer, prose, write_document
 from tests.support.plans import rank, units, write_plan
 from tests.support.workers import Case, run_cases
 
+pytestmark = pytest.mark.slow
+
 PROMPT, REPLY = "the otter", " sleeps near the mill."
 TRAINING = ["tokens_per_sample=32", "batch_size=4", "devices=cpu", "save_interval=0", "validate_interval=0"]
 

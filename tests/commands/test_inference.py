@@ -21,6 +21,8 @@ from tests.support.oracle import VOCAB
 from tests.support.plans import rank, units, write_plan
 from tests.support.workers import Case, run_cases
 
+pytestmark = pytest.mark.slow
+
 CHECKPOINTS = DATA_BIN.parent / "fairseq-checkpoint"
 EXPECTED = json.loads((CHECKPOINTS / "expected.json").read_text())
 U = units(LAYERS)

@@ -16,6 +16,8 @@ from tests.support.commands import MPIPE, free_port, launched, run, torchrun
 from tests.support.plans import stages_of
 from tests.support.workers import ROOT, Run
 
+pytestmark = pytest.mark.slow
+
 TWO = "devices=cpu@24MiB,cpu@11MiB"
 
 

@@ -205,6 +205,7 @@ def runs(tmp_path_factory):
     return run_cases(folder, 2, {name: Case(words) for name, words in cases.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "rates"), [("gpt2_big", [1e-7, 6.259999375e-05]), ("megatron_11b", [0, 5e-8])])
 def test_the_published_commands_train(runs, name, rates):
     run = runs[name]
@@ -214,6 +215,7 @@ def test_the_published_commands_train(runs, name, rates):
     assert (run.folder / "checkpoints/update-00000002/dict.txt").read_bytes() == (DATA_BIN / "dict.txt").read_bytes()
 
 
+@pytest.mark.slow
 def test_mixed_lengths_train_alike_on_any_split_and_across_a_resume(runs):
     alone, resumed = runs["one_device"], runs["resumed"]
     assert sum(line["tokens"] for line in alone.updates) == 2 * sum(map(len, expected_items()["train"]))
@@ -222,6 +224,7 @@ def test_mixed_lengths_train_alike_on_any_split_and_across_a_resume(runs):
         assert {update: ours[update] for update in theirs} == pytest.approx(theirs, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_sentence_avg_divides_by_samples_and_stop_min_lr_ends_the_run(runs):
     by_token, by_sentence = runs["by_token"].updates, runs["by_sentence"].updates
     assert by_sentence[0]["loss"] == pytest.approx(by_token[0]["loss"], rel=1e-6)
@@ -229,5 +232,6 @@ def test_sentence_avg_divides_by_samples_and_stop_min_lr_ends_the_run(runs):
     assert [line["lr"] for line in by_sentence] == [0.01, 0.001]
 
 
+@pytest.mark.slow
 def test_overflows_at_the_threshold_do_not_go_on_for_ever(runs):
     assert "100 batches in a row at threshold_loss_scale=1e+09" in runs["at_the_floor"].error

@@ -254,6 +254,7 @@ for folder in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_ten_times_the_data_takes_no_more_memory(tmp_path):
     folders = [
         write_indexed(tmp_path / f"{n}" / "train", np.full(n, 8), np.tile(np.uint16([5] * 7 + [2]), n))
@@ -278,6 +279,7 @@ for path in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_ten_times_the_text_takes_no_more_memory_to_tokenise(tmp_path):
     for name, times in (("small", 1500), ("large", 15_000)):
         (tmp_path / name).write_text((DATA_BIN / "train.txt").read_text() * times)

@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -20,6 +21,8 @@ from mpipe.planner.search.layouts import shares
 from mpipe.runtime.state.parameters import Parameters
 from tests.support.commands import launched
 from tests.support.workers import ROOT
+
+pytestmark = pytest.mark.slow
 
 MODEL = Architecture(1, 32, 64, 4, vocab_size=16, dropout=0, attention_dropout=0)
 

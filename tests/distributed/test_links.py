@@ -85,6 +85,7 @@ def test_a_rank_that_gloo_has_lost_is_no_fault_of_the_link():
         try_link(mock.Mock(side_effect=PeerLostError()), is_nccl=False)
 
 
+@pytest.mark.slow
 def test_a_cold_start_gets_longer_than_a_stalled_transfer(monkeypatch):
     monkeypatch.setattr(link_check, "DEADLINE_SECONDS", 1.0)
     monkeypatch.setattr(link_check, "_COLD_START_DEADLINES", 60)
@@ -96,6 +97,7 @@ def test_a_cold_start_gets_longer_than_a_stalled_transfer(monkeypatch):
         try_link(lambda heartbeat: time.sleep(30))
 
 
+@pytest.mark.slow
 def test_several_machines_get_time_to_save_even_where_torch_fixes_30_seconds(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import torch.distributed.run as run\n"
@@ -122,6 +124,7 @@ def test_a_callers_card_is_uncapped_afterwards():
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
+@pytest.mark.slow
 def test_a_script_gets_its_threads_policy_back(tmp_path):
     (tmp_path / "script.py").write_text(
         "import os, psutil, torch, mpipe\n"

@@ -14,6 +14,8 @@ from tests.support.oracle import CLIP, DECAY, EPS, LENGTH, LR, VOCAB, worst_erro
 from tests.support.plans import rank, units, write_plan
 from tests.support.workers import Case, run_cases
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE, SAMPLES, UPDATES = 1e-4, 3, 2
 U = units(LAYERS)
 MODELS = ["gpt_neo", "llama3_tied_wide_heads", "qwen2_yarn"]

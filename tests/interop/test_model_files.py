@@ -74,6 +74,7 @@ def test_every_option_that_transformers_declares_is_read_or_known_to_change_noth
         assert {key for key in declared - NO_MATHEMATICS if "summary" not in key} <= family.model_fields.keys()
 
 
+@pytest.mark.slow
 def test_an_embedding_dropout_of_its_own_is_not_dropped(folders, tmp_path):
     words = [oracle.make_data(tmp_path / "data"), "tokens_per_sample=16"]
     words.append(f"finetune_from_model={edited(folders['gpt2'], tmp_path / 'model', embd_pdrop=0.2)}")

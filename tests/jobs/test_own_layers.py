@@ -92,6 +92,7 @@ def assert_ends_as_the_reference(run, model):
     assert run.lines[-1].get("valid_loss", 0) == pytest.approx(expected.valid_loss or 0, rel=TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*BY_HAND, "chirps-planned", "wide-resident", "wide-offloaded"])
 def test_losses_gradients_weights_and_buffers_match_plain_pytorch(runs, name):
     if name not in runs:
@@ -112,18 +113,21 @@ def test_the_models_do_leave_weights_without_a_gradient(model):
     assert any(each is None for gradients in reference(model).gradients for each in gradients.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chirps-leg_3", "oddities-leg_3", "counting-resumed"])
 def test_a_run_resumes_on_another_split_and_after_a_stop_in_mid_update(runs, name):
     assert [seen.status for seen in runs["counting-stopped"].ranks] == [130] * 3
     assert_ends_as_the_reference(runs[name], name.partition("-")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chirps-bf16", "chirps-mixed"])
 def test_autocast_follows_fp32(runs, name):
     assert runs[name].losses == pytest.approx(reference("chirps").losses, rel=0.01)
     assert runs[name].losses != pytest.approx(reference("chirps").losses, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_planner_cuts_offloads_or_explains(runs):
     assert len(stages_of(runs["chirps-planned"].plan)) == 3
     assert "layer.2 (Apply) keeps running state" in runs["counting-replicas"].error

@@ -15,6 +15,8 @@ from tests.support import nccl_rules, oracle
 from tests.support.plans import rank, write_plan
 from tests.support.workers import Case, run_cases
 
+pytestmark = pytest.mark.slow
+
 RANK, ALPHA, LR = 3, 5.0, 0.05
 IDLE = rank([])
 WHOLE_MATRICES = {

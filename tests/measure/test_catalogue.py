@@ -74,6 +74,7 @@ def test_traced_sizes_of_fused_kernels_equal_measured_ones(triton_device, name, 
     assert Tracer(workload, "bf16", device.traits).trace(probe).sizes == measured.sizes
 
 
+@pytest.mark.slow
 def test_planning_for_fused_kernels_needs_no_triton():
     code = "import sys, mpipe.cli; sys.modules['triton'] = None; sys.exit(mpipe.cli.main(sys.argv[1:]))"
     words = ["plan", "recipe=tiny", "devices=rtx-4090", "--json"]
@@ -81,6 +82,7 @@ def test_planning_for_fused_kernels_needs_no_triton():
     assert set(TRITON_KERNELS) < set(json.loads(done.stdout)["ranks"][0]["kernels"]), done.stderr
 
 
+@pytest.mark.slow
 def test_a_card_too_old_for_triton_is_planned_eagerly_or_refused(plan):
     assert [bool(rank["kernels"]) for rank in plan("recipe=tiny", "devices=p40,rtx-3060")["ranks"]] == [False, True]
     assert "compute capability 7.0" in plan("recipe=tiny", "devices=p40,rtx-3060", "kernels=fused")["error"]
@@ -93,12 +95,14 @@ def test_the_loss_chunk_grows_while_there_is_room_and_it_pays(plan):
     assert [rank.get("loss_chunk") for rank in ranks] == [None, 1024, 2048]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("benchmark", [catalogue_error, kernel_time])
 def test_the_documented_estimates_are_current(capsys, benchmark):
     benchmark.main()
     assert capsys.readouterr().out in (ROOT / "docs" / "benchmarks.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fewer", "extra", "words"),
     [("8xa100-40gb", "a100-40gb", ["update_freq=8"]), ("6xrtx-3090", "gtx-1080-ti", ["update_freq=12"])],
@@ -108,6 +112,7 @@ def test_another_card_never_slows_a_run_of_replicas(plan, fewer, extra, words):
     assert with_it["tokens_per_second"] >= 0.99 * without["tokens_per_second"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [["devices=8xv100-32gb"], ["devices=8xv100-32gb", "tensor_parallel=8"], ["devices=2xa6000,4xrtx-3090,2xtitan-rtx"]],
@@ -120,12 +125,14 @@ def test_megatron_11b_fits(plan, words):
         assert [rank["share"]["heads"] for rank in document["ranks"]] == [[n, n + 4] for n in range(0, 32, 4)]
 
 
+@pytest.mark.slow
 def test_25_heads_split_over_two_unequal_cards(plan):
     large, small = plan("recipe=gpt2_xl", "devices=titan-rtx,rtx-2080-ti", "tensor_parallel=2", "offload=none")["ranks"]
     assert large["share"]["heads"][1] == small["share"]["heads"][0] >= 16
     assert small["share"]["heads"][1] == 25
 
 
+@pytest.mark.slow
 def test_a_vocabulary_too_large_for_any_card_is_split_unasked(plan):
     words = [
         "recipe=gpt2",
@@ -152,6 +159,7 @@ PAIR = "devices=titan-rtx,rtx-2080-ti"
 SHAPE_2_7B = ["recipe=gpt2_xl", "finetune_from_model=null", "arch=transformer_lm_gpt3_2_7", "host_memory=48GiB"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -188,6 +196,7 @@ def test_a_fetch_is_shared_by_a_group_where_the_link_is_the_limit(plan):
     assert replica["group_size"] * replica["micro_batch_size"] >= 4
 
 
+@pytest.mark.slow
 def test_lora_and_more_ram_are_suggested_and_fit(plan):
     words = ["recipe=gpt2_xl", "devices=rtx-3060", "host_memory=3GiB"]
     suggestions = plan(*words)["suggestions"]
@@ -196,6 +205,7 @@ def test_lora_and_more_ram_are_suggested_and_fit(plan):
     assert all(plan(*words, *suggestion)["fits"] for suggestion in suggestions)
 
 
+@pytest.mark.slow
 def test_the_longest_length_fits_and_a_longer_one_does_not(plan):
     words = ["recipe=gpt2_big", "decoder_layers=4", "devices=rtx-2080-ti@4GiB", "offload=none"]
     longest = plan(*words, "--longest")["longest_tokens_per_sample"]

@@ -153,6 +153,7 @@ def test_torchs_own_kernels_are_tried_where_they_could_serve_and_dropped_if_they
     assert not verdicts.kept and not choose_kernels(card, "fp32", "auto").trials
 
 
+@pytest.mark.slow
 def test_a_cpu_runs_fused_kernels_only_when_asked_and_interpreted(triton_device, tmp_path):
     if triton_device.type == "cuda":
         pytest.skip("runs the interpreter")

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.workers import ROOT
 
+pytestmark = pytest.mark.slow
+
 TARGETS = ["75:float16", "86:bfloat16", "86:float32", "89:bfloat16", "90:bfloat16", "120:bfloat16"]
 # The least that any of them gives a block without asking.
 SHARED_BYTES = 48 * 1024

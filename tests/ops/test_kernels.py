@@ -85,6 +85,7 @@ def compare_norms(random, kernels, dtype, shape, has_bias):
     compare(ours, theirs, [random(dtype, *shape) + 1], weights, roundings(kernels))
 
 
+@pytest.mark.slow
 @FORMS
 @DTYPES
 @pytest.mark.parametrize("shape", [(70, 5), (9, 257), (3, 2064), (2, 8200)], ids=str)
@@ -354,6 +355,7 @@ HUGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HUGE)
 def test_tensors_of_more_than_2_31_elements(triton_device, last_programs, monkeypatch, name):
     if name == "residual":

@@ -73,6 +73,7 @@ def samples_taken(run):
     return [(round(fast), round(slow / 7)) for fast, slow in (line["busy_seconds"] for line in run.updates)]
 
 
+@pytest.mark.slow
 def test_a_worker_that_turns_out_slow_loses_samples_and_the_result_is_the_same(runs):
     free, given = runs["free"], runs["given"]
     fast, slow = (replica["samples"] for replica in free.plan["replicas"])
@@ -85,6 +86,7 @@ def test_a_worker_that_turns_out_slow_loses_samples_and_the_result_is_the_same(r
     assert nccl_rules.check(free.calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["given", "saved"])
 def test_a_plan_that_was_given_or_has_a_checkpoint_stays(runs, name):
     assert samples_taken(runs[name]) == [tuple(replica["samples"] for replica in runs[name].plan["replicas"])] * 5

@@ -47,6 +47,7 @@ def seconds(plan, costs):
     return forecast.seconds_per_update
 
 
+@pytest.mark.slow
 def test_the_search_equals_brute_force():
     outcomes = set()
     for seed in range(40):

@@ -1,6 +1,10 @@
 """What is suggested when nothing fits does fit."""
 
+import pytest
+
 import mpipe
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_ram_that_is_suggested_for_unlike_cards_is_enough():

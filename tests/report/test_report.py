@@ -41,6 +41,7 @@ def tags(page):
     return set(seen)
 
 
+@pytest.mark.slow
 def test_a_runs_report_shows_its_plan_and_what_was_measured(tmp_path):
     model, data = oracle.make_model(tmp_path / "model"), oracle.make_data(tmp_path / "data")
     plan = write_plan(tmp_path / "plan.yaml", [rank(U[:3], recompute=U[1:2]), rank(U[3:], stream=U[3:5])])

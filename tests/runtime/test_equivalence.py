@@ -102,10 +102,16 @@ NAMES = [
     *(f"cards_{name}" for name in ON_CARDS),
     *(f"untied_{name}" for name in UNTIED),
 ]
+# The quick tier: stages, tensor-parallel ranks, replicas, a V schedule, offload, and the planner's own choice.
+QUICK = ["two_by_two", "unequal_replicas", "deferred_in_a_v", "late_copies_every_residency_in_groups", "free"]
+
+
+def in_tiers(names):
+    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in names]
 
 
 @pytest.fixture(scope="module")
-def results(hardware, tmp_path_factory):
+def results(hardware, tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("equivalence")
     data = oracle.make_data(folder / "data")
     tied, untied = oracle.make_model(folder / "tied"), oracle.make_model(folder / "untied", tied=False)
@@ -119,6 +125,8 @@ def results(hardware, tmp_path_factory):
         cases[f"cards_{name}"] = Case([devices, *words[name]], fault, watch=True)
     cases |= {f"late_copies_{name}": Case([devices, *words[name]], ("late_copies",), watch=True) for name in LATE}
     cases["pageable"] = Case([devices, *words["every_residency_in_groups"]], ("no_pinning",), watch=True)
+    if not any(test.get_closest_marker("slow") for test in request.session.items if test.path == request.path):
+        cases = {name: cases[name] for name in QUICK}
     runs = run_cases(folder, 4, cases)
     references = {False: oracle.train_reference(tied, data), True: oracle.train_reference(untied, data)}
     return {name: (run, references[name.startswith("untied")]) for name, run in runs.items()}
@@ -131,7 +139,7 @@ def test_the_reference_run_clips_and_has_short_updates(results):
     assert any(count <= 3 * oracle.LENGTH for count in reference.tokens), "no short batch"
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", in_tiers(NAMES))
 def test_losses_gradients_and_weights_match_transformers(results, name):
     run, reference = results[name]
     assert run.losses == pytest.approx(reference.losses, rel=TOLERANCE)
@@ -143,17 +151,18 @@ def test_losses_gradients_and_weights_match_transformers(results, name):
     assert run.lines[-1] == {"update": 4, "valid_loss": pytest.approx(reference.valid_loss, rel=TOLERANCE)}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", in_tiers(NAMES))
 def test_transfers_obey_the_rules_of_nccl(results, name):
     assert nccl_rules.check(results[name][0].calls) > 0
 
 
+@pytest.mark.slow
 def test_every_transfer_between_cards_is_batched(results, hardware):
     calls = [call for own in results["cards_widths_1_and_3"][0].calls for call in own if call.name == "transfer"]
     assert hardware[0] != "cpu" or {call.message[-1] for call in calls} == {"batched"}
 
 
-@pytest.mark.parametrize("name", BY_HAND)
+@pytest.mark.parametrize("name", in_tiers(BY_HAND))
 def test_a_plan_file_is_run_as_written(results, name):
     ranks, replicas = BY_HAND[name]
     plan = results[name][0].plan
@@ -161,6 +170,7 @@ def test_a_plan_file_is_run_as_written(results, name):
         assert all(run[key] == value for key, value in written.items() if key != "state_share")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", [1, 2, 3])
 def test_stages_binds_the_planner(results, stages):
     split = stages_of(results[f"stages_{stages}"][0].plan)
@@ -168,6 +178,7 @@ def test_stages_binds_the_planner(results, stages):
     assert sorted(unit for stage in split for unit in stage) == sorted(U)
 
 
+@pytest.mark.slow
 def test_offload_binds_the_planner(results):
     for entry in results["offload_optimizer"][0].plan["ranks"]:
         assert (entry["memory"]["optimizer"], entry["stream"]) == (0, [])
@@ -176,11 +187,13 @@ def test_offload_binds_the_planner(results):
     assert not any(entry["offloaded_bytes"] for entry in results["free"][0].plan["ranks"])
 
 
+@pytest.mark.slow
 def test_a_failure_to_pin_warns_once(results):
     said = [results[name][0].ranks[0].said for name in ("pageable", "streamed")]
     assert [sum("could not be pinned" in text for text in own) for own in said] == [1, 0]
 
 
+@pytest.mark.slow
 def test_the_other_settings_bind_it_too(results):
     assert sorted(unit for entry in results["stages_2"][0].plan["ranks"] for unit in entry["recompute"]) == sorted(
         U[1:-1]

@@ -15,6 +15,8 @@ from tests.support.oracle import VOCAB, worst_error
 from tests.support.plans import rank, units, write_plan
 from tests.support.workers import Case, run_cases
 
+pytestmark = pytest.mark.slow
+
 U = units(LAYERS)
 MODELS = ["gpt2", "llama", "qwen2_yarn"]
 SHARES = [((0, 2), (0, 9), (0, 70)), ((2, 3), (9, FFN), (70, VOCAB))]

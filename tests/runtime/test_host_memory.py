@@ -9,6 +9,8 @@ from tests.support.commands import MPIPE, run
 from tests.support.plans import rank, units, write_plan
 from tests.support.workers import Run
 
+pytestmark = pytest.mark.slow
+
 DIM, LAYERS = 512, 10
 U = units(LAYERS)
 UNIT_BYTES = 16 * 8 * DIM**2

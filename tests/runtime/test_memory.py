@@ -7,6 +7,8 @@ from tests.support import nccl_rules, oracle
 from tests.support.plans import rank, stages_of, units, write_plan
 from tests.support.workers import Case, run_cases
 
+pytestmark = pytest.mark.slow
+
 U = units(6)
 NARROW = ["precision=bf16", "memory_efficient=true"]
 # With so few tokens, the peak falls in the optimizer's step.

@@ -9,6 +9,8 @@ from tests.support import nccl_rules, oracle
 from tests.support.plans import rank, stages_of, units, write_plan
 from tests.support.workers import Case, run_cases
 
+pytestmark = pytest.mark.slow
+
 U = units(oracle.LAYERS)
 LAYOUTS = {
     "pipeline": ([rank(U[:4]), rank(U[4:], deferred=2)], [{}]),

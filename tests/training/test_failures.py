@@ -15,6 +15,8 @@ from tests.support.oracle import LENGTH
 from tests.support.plans import rank, units, write_plan
 from tests.support.workers import Case, Run, run_cases
 
+pytestmark = pytest.mark.slow
+
 U = units(oracle.LAYERS)
 VALID_SAMPLES = (0, 1, 9)
 PAD, EOS = 1, 2

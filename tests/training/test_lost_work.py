@@ -80,6 +80,7 @@ def checkpoints(folder):
     return [int(path.name[-8:]) for path in sorted((folder / "checkpoints").glob("update-*"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MEDDLING)
 def test_token_files_that_go_or_change_are_named_and_the_run_is_saved(runs, name):
     _, file, message = MEDDLING[name]
@@ -89,16 +90,19 @@ def test_token_files_that_go_or_change_are_named_and_the_run_is_saved(runs, name
     assert checkpoints(runs[name].folder) == [update] and nccl_rules.check(runs[name].calls)
 
 
+@pytest.mark.slow
 def test_with_its_files_back_it_goes_on_as_if_unbroken(runs):
     assert runs["to_restore"].ranks[0].saves == [2] and runs["restored"].ranks[0].saves == [4]
     assert runs["restored"].losses == runs["unbroken"].losses
 
 
+@pytest.mark.slow
 def test_a_run_whose_folder_is_renamed_under_it_goes_on_and_saves(runs):
     run = runs["renamed"]
     assert (run.error, checkpoints(run.folder), checkpoints(run.folder.with_name("new_name"))) == (None, [4], [2])
 
 
+@pytest.mark.slow
 def test_an_epoch_whose_last_batch_overflows_is_validated_and_saved(runs):
     run = runs["overflow"]
     assert checkpoints(run.folder) == [line["update"] for line in run.lines if "valid_loss" in line] == [2, 4, 7]
@@ -107,6 +111,7 @@ def test_an_epoch_whose_last_batch_overflows_is_validated_and_saved(runs):
     assert (manifest["ends_epoch"], manifest["position"]) == (True, {"epoch": 2, "offset": 0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("update", [3, 4])
 def test_a_run_that_diverges_keeps_its_last_good_checkpoint(runs, update):
     run = runs[f"wrecked_at_{update}"]
@@ -115,19 +120,23 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint(runs, update):
     assert find_checkpoint(str(run.folder / "best")).name == "update-00000002"
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_of_checkpoints_is_found_before_training(runs):
     assert "checkpoints: Permission denied" in runs["read_only"].error
     assert not (runs["read_only"].folder / "metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_card_that_is_left_out_turns_on_no_loss_scaling(runs):
     assert [line.get("loss_scale") for line in runs["fp16_left_out"].updates] == [None] * 4
 
 
+@pytest.mark.slow
 def test_a_starting_model_that_holds_nan_is_named_as_the_cause(runs):
     assert "nan holds NaN or infinite values in mlp.2.in_weight, before any training" in runs["nan_start"].error
 
 
+@pytest.mark.slow
 def test_a_batch_in_which_no_token_counts_is_no_update(runs):
     assert sorted(line["tokens"] for line in runs["some_padding"].updates) == [2, 2, 3, 3]
     assert checkpoints(runs["some_padding"].folder)[-1] == 4
@@ -160,6 +169,7 @@ mpipe.fit(layers, torch.nn.MSELoss(), data, devices="cpu@16MiB,cpu@16MiB", **set
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cause", "message"),
     [
@@ -177,6 +187,7 @@ def test_an_error_in_a_layer_is_named_and_the_last_whole_update_is_saved(tmp_pat
     assert stored["layer.1.num_batches_tracked"] == 58  # The batch before the error, in the same update, is undone.
 
 
+@pytest.mark.slow
 def test_a_script_can_catch_its_own_os_error_after_the_save(tmp_path):
     script = FAILING_SCRIPT.replace(",cpu@16MiB", "").replace("stages=2, ", "")
     (tmp_path / "train.py").write_text(script)

@@ -70,6 +70,7 @@ def test_the_main_threads_stack_is_read_only_when_it_has_stood_still_and_with_no
     assert (frames.call_count, gc.isenabled()) == (looks, True)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_named_and_ended_and_all_sockets_are_on_loopback(tmp_path, job):
     with launched([*MPIPE, "train", *job[0], "max_update=1000000", "stall_seconds=3"], tmp_path) as started:
         started.wait_for("update 60/")
@@ -88,6 +89,7 @@ def test_a_stuck_worker_is_named_with_its_action(tmp_path, job):
     assert "Rank 1 (cpu@11MiB) has made no progress for 3 s, in update 3, the forward pass of mlp.2." in message
 
 
+@pytest.mark.slow
 def test_a_long_pass_a_long_save_a_compilation_and_a_suspension_are_not_stalls(tmp_path, job):
     command = faulty_workers(("stuck", 1, 2, 5, True), ("slow_disk", 1.2), ("compiling", 1, 5))
     with launched([*command, *job[0], "stall_seconds=3"], tmp_path) as started:
@@ -100,6 +102,7 @@ def test_a_long_pass_a_long_save_a_compilation_and_a_suspension_are_not_stalls(t
     assert Run(tmp_path / "run", []).losses == pytest.approx(job[1].losses, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_torchrun_recovers_from_a_kill_at_each_phase_of_a_save(tmp_path, job):
     kills = ("killed_in_save", 0, ["write_slices", "finish", "prune"])
     command = faulty_workers(kills, ("slow_to_leave",), options=["--max-restarts=3"])
@@ -111,6 +114,7 @@ def test_torchrun_recovers_from_a_kill_at_each_phase_of_a_save(tmp_path, job):
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["update-00000008"]
 
 
+@pytest.mark.slow
 def test_a_save_that_outlasts_torchruns_grace_leaves_the_previous_checkpoint_whole(tmp_path, job):
     words = [*job[0], "max_update=1000000", "save_interval_updates=2", "keep_interval_updates=1"]
     environment = os.environ | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}
@@ -124,6 +128,7 @@ def test_a_save_that_outlasts_torchruns_grace_leaves_the_previous_checkpoint_who
     assert Run(tmp_path / "run", []).losses == pytest.approx(job[1].losses, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_every_machine_names_a_worker_that_died_on_another(tmp_path, job):
     port, environment = free_port(), os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     words = [*job[0], "devices=cpu", "max_update=1000000"]
@@ -137,6 +142,7 @@ def test_every_machine_names_a_worker_that_died_on_another(tmp_path, job):
     assert re.match(r"mpipe: Rank 1 \(cpu on machine 1\) has not answered .* last seen in update", message)
 
 
+@pytest.mark.slow
 def test_a_link_that_stalls_fails_and_corrupts_falls_back_each_time(tmp_path, job):
     with launched([*faulty_workers(("broken_nccl",)), *job[0]], tmp_path) as started:
         assert started.finish() == 0, started.output
@@ -149,6 +155,7 @@ def test_a_link_that_stalls_fails_and_corrupts_falls_back_each_time(tmp_path, jo
     assert Run(tmp_path / "run", []).losses == pytest.approx(job[1].losses, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_error_exit_never_waits_for_nccl(tmp_path, job):
     with launched([*faulty_workers(("fails_with_nccl_pending", 1)), *job[0]], tmp_path) as started:
         assert started.finish() != 0
@@ -156,6 +163,7 @@ def test_an_error_exit_never_waits_for_nccl(tmp_path, job):
     assert "SIGKILL" not in started.output
 
 
+@pytest.mark.slow
 def test_a_short_soak_ends_with_the_losses_of_an_unbroken_run(tmp_path, monkeypatch, capsys):
     from benchmarks.soak import soak
 
@@ -164,6 +172,7 @@ def test_a_short_soak_ends_with_the_losses_of_an_unbroken_run(tmp_path, monkeypa
     assert "2 SIGKILL" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_2000_updates_with_saves_and_validation(tmp_path, job):
     words = [*job[0], "finetune_from_model=null", "arch=gpt2", "decoder_layers=1", "decoder_embed_dim=8", "plan=null"]
     words += ["decoder_attention_heads=1", "vocab_size=101", "batch_size=1", "stages=2", "max_update=2000"]
