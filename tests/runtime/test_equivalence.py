@@ -170,6 +170,19 @@ def test_a_plan_file_is_run_as_written(results, name):
         assert all(run[key] == value for key, value in written.items() if key != "state_share")
 
 
+@pytest.mark.parametrize("name", in_tiers(NAMES))
+def test_ranks_recompute_offload_and_defer_as_planned(results, hardware, name):
+    """None of these changes the result, so only a rank's memory shows whether it has done them."""
+    if hardware[0] != "cpu":
+        pytest.skip("a card's workspaces dwarf this model")
+    run, _ = results[name]
+    for index, planned in enumerate(run.plan["ranks"]):
+        peak = max(line["peak_bytes"][index] for line in run.updates)
+        assert peak <= planned.get("peak_bytes", 0)
+        if name.startswith("deferred") and planned.get("deferred"):
+            assert peak == pytest.approx(planned["peak_bytes"], rel=0.05)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stages", [1, 2, 3])
 def test_stages_binds_the_planner(results, stages):

@@ -44,21 +44,26 @@ def test_the_resident_size_is_as_predicted(runs):
 
 
 def test_resuming_and_saving_take_no_more_than_a_fresh_run_and_one_unit(runs):
-    (_, fresh), (_, resumed) = runs
-    assert max(resumed[2:]) <= max(fresh) + UNIT_BYTES
+    (_, (before_any_save, _)), (_, peaks) = runs
+    assert len(peaks) == 5  # The fresh run's two updates, and three after resuming.
+    assert max(peaks) <= before_any_save + UNIT_BYTES
 
 
 def test_products_of_many_shapes_leave_little_behind(tmp_path):
+    """oneDNN is what keeps something for each shape, so it multiplies here even if this processor would not use it."""
     script = """if True:
+        from dataclasses import replace
+
         import torch
         from mpipe.hardware import devices
         from mpipe.hardware import host
         from mpipe.ops.products import expand
 
         traits = devices.open_device(devices.local_devices("cpu")[0], 1, None).traits
+        kernels = replace(traits.kernels("fp32"), onednn=torch.backends.mkldnn.is_available())
         sizes = []
         for tokens in range(256, 556):
-            expand(torch.ones(tokens, 256), torch.ones(512, 256), None, torch.float32, traits.kernels("fp32"))
+            expand(torch.ones(tokens, 256), torch.ones(512, 256), None, torch.float32, kernels)
             host.release_freed_memory()
             sizes.append(host.resident_bytes())
         print(sizes[-1] - sizes[100])

@@ -76,7 +76,11 @@ def test_a_frozen_worker_is_named_and_ended_and_all_sockets_are_on_loopback(tmp_
         started.wait_for("update 60/")
         addresses = {link.laddr.ip for member in started.alive() for link in member.net_connections("inet")}
         assert addresses and addresses <= {"127.0.0.1", "::1"}
-        started.workers()[1].send_signal(signal.SIGSTOP)
+        frozen = started.workers()[1]
+        started.process.send_signal(signal.SIGSTOP)  # Or the launcher would end it, once its own grace was over.
+        frozen.send_signal(signal.SIGSTOP)
+        started.wait_until(lambda: frozen not in started.alive())
+        started.process.send_signal(signal.SIGCONT)
         assert started.finish() == 1
     (message,) = re.findall("mpipe: .*", started.output)
     assert re.match(r"mpipe: Rank 1 \(cpu@11MiB\) has not answered for 3 s. It was last seen in update \d+", message)
@@ -91,7 +95,9 @@ def test_a_stuck_worker_is_named_with_its_action(tmp_path, job):
 
 @pytest.mark.slow
 def test_a_long_pass_a_long_save_a_compilation_and_a_suspension_are_not_stalls(tmp_path, job):
-    command = faulty_workers(("stuck", 1, 2, 5, True), ("slow_disk", 1.2), ("compiling", 1, 5))
+    # The suspension falls in the first long pass and uses up most of it, so there is a second.
+    passes = [("stuck", 1, update, 5, True) for update in (2, 4)]
+    command = faulty_workers(*passes, ("slow_disk", 1.2), ("compiling", 1, 5))
     with launched([*command, *job[0], "stall_seconds=3"], tmp_path) as started:
         started.wait_for("update 1/")
         for number in (signal.SIGSTOP, signal.SIGCONT):
@@ -124,7 +130,10 @@ def test_a_save_that_outlasts_torchruns_grace_leaves_the_previous_checkpoint_who
             started.process.send_signal(signal.SIGINT)
             time.sleep(0.2)
         started.finish()
-    assert run([*MPIPE, "train", *job[0]], tmp_path).returncode == 0
+    resumed = run([*MPIPE, "train", *job[0]], tmp_path)
+    assert resumed.returncode == 0, resumed.stderr
+    # Starting afresh, or falling back from a half-written checkpoint, would give the same losses.
+    assert "Resuming from" in resumed.stdout and "damaged" not in resumed.stdout + resumed.stderr
     assert Run(tmp_path / "run", []).losses == pytest.approx(job[1].losses, rel=1e-4)
 
 
