@@ -11,6 +11,8 @@ from benchmarks.gpu_check import Check, run_checks
 from mpipe.model.decoder.named import named_architecture
 from tests.support.workers import ROOT
 
+PYTEST_ARGUMENTS = {check.name: check.arguments for check in gpu_check.CHECKS if "pytest" in check.arguments}
+
 
 def test_results_are_written_as_they_come_and_a_failure_or_a_hang_stops_nothing(tmp_path, capsys):
     def check(name, code, minutes=2):
@@ -33,6 +35,14 @@ def test_results_are_written_as_they_come_and_a_failure_or_a_hang_stops_nothing(
     assert "| table | not run |" in (tmp_path / "summary.md").read_text()
 
 
+@pytest.mark.parametrize("name", PYTEST_ARGUMENTS)
+def test_every_test_file_or_folder_that_a_check_runs_or_ignores_exists(name):
+    """pytest says nothing of an `--ignore` that matches no file, and a card would then run those tests twice."""
+    words = [word.removeprefix("--ignore=") for word in PYTEST_ARGUMENTS[name]]
+    paths = [word for word in words if word.split("/")[0] == "tests"]
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_every_file_that_the_checks_name_exists():
     words = [word.removeprefix("--ignore=") for check in gpu_check.CHECKS for word in check.arguments]
     paths = [word for word in words if word.endswith(".py")]
@@ -47,6 +57,7 @@ def test_the_peers_train_the_shape_that_mpipe_does(name, arch):
     assert SHAPES[name][:6] == (ours.layers, ours.dim, ours.ffn_dim, ours.query_heads, ours.kv_heads, ours.vocab_size)
 
 
+@pytest.mark.slow
 def test_the_race_runs_on_a_tiny_model(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(one_card, "FORMS", ["eager"])
