@@ -9,10 +9,14 @@ import pytest
 import torch
 
 import mpipe
+from mpipe.hardware.cpu import CpuDevice
+from mpipe.hardware.specs import DeviceSpec
+from mpipe.measure.layer_survey import survey
 from mpipe.model.sequential.description import Layer, ParameterSpec, SequentialModel
+from mpipe.model.sequential.layers import Layers
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import predict
-from mpipe.planner.cost.profile import DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost
+from mpipe.planner.cost.profile import DeviceProfile, Link, Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan, Replica, Shard, Stage
 from mpipe.planner.search.pipeline import Bindings
@@ -20,6 +24,7 @@ from mpipe.planner.search.search import obeys, search
 from tests.support import nccl_rules, own_layers
 from tests.support.oracle import worst_error
 from tests.support.plans import rank, stages_of, write_plan
+from tests.support.profiles import random_layer_costs
 from tests.support.workers import Case, run_cases
 
 TOLERANCE = 1e-4
@@ -35,7 +40,8 @@ BY_HAND = {
         rank(L[6:], recompute=L[6:]),
     ],
     "oddities-replicas": [rank(L, offload_optimizer=L), rank(L[:4], replica=1), rank(L[4:], replica=1)],
-    "oddities-folded": [rank(L[:4] + L[8:]), rank(L[4:8]), rank([])],
+    "chirps-overlapping_v": [rank(L[:2] + L[4:6], recompute=L[1:2], stream=[L[1], L[4]]), rank(L[2:4]), rank([])],
+    "oddities-v": [rank(L[:4] + L[8:]), rank(L[4:8]), rank([])],
     "idioms-three": [rank(L[:1], stream=L[:1]), rank(L[1:2], offload_optimizer=L[1:2]), rank(L[2:4])],
     "counting-two": [rank(L[:2]), rank(L[2:4]), rank([])],
 }
@@ -57,7 +63,11 @@ def runs(hardware, tmp_path_factory):
 
     plans = {}
     for name, ranks in BY_HAND.items():
-        replicas = [{"samples": 1}, {"samples": 2}] if "replicas" in name else [{"group_size": 1 + ("two" in name)}]
+        replicas = (
+            [{"samples": 1}, {"samples": 2}]
+            if "replicas" in name
+            else [{"group_size": 1 + ("two" in name), "overlap": "overlap" in name}]
+        )
         plans[name] = write_plan(folder / f"{name}.yaml", ranks, replicas)
         add(name, plans[name], watch=True)
     for model, tour in TOURS.items():
@@ -139,33 +149,10 @@ def test_the_planner_cuts_offloads_or_explains(runs):
         assert "layer.0 (Sequential) does not fit any device" in runs["wide-no_layer_fits"].error
 
 
-def random_costs(seed, room):
-    rng, layers, costs, inputs = random.Random(seed), [], {}, 1000
-    shared = ParameterSpec("layer.0.shared", (50, 100), True)
-    for index in range(rng.randint(3, 7)):
-        own = [ParameterSpec(f"layer.{index}.weight", (rng.randint(1, 200), 100), rng.random() < 0.9)] * (
-            rng.random() < 0.8
-        )
-        outputs, held = rng.randint(100, 30_000), inputs + rng.randint(0, 90_000)
-        layers.append(Layer("Some", (*[shared] * (index in (0, 2)), *own), inputs, outputs, rng.random() < 0.2))
-        costs[Probe(f"layer.{index}", 1, 1)] = UnitCost(rng.random(), 2 * rng.random(), held, held + outputs, 2 * held)
-        inputs = outputs
-    devices = []
-    for _ in range(rng.randint(1, 3)):
-        slowness = rng.uniform(1, 3)
-        own = {probe: UnitCost(*(slowness * part for part in cost[:2]), *cost[2:]) for probe, cost in costs.items()}
-        devices.append(
-            DeviceProfile("cpu", "CPU", "fp32", int(rng.uniform(*room)), own, 1e-6, host=HostCosts(1e6, 3e-6, 2e-6))
-        )
-    links = dict.fromkeys(combinations(range(len(devices)), 2), Link(1e-3, 1e6))
-    profile = Profile(devices, links, host_memory={0: rng.randint(10**6, 3 * 10**6)})
-    return Costs(profile, Workload(SequentialModel(tuple(layers)), 4, rng.choice([1, 4, 9])))
-
-
 @pytest.mark.usefixtures("straight_pipelines")
 def test_with_room_the_search_over_layers_equals_brute_force():
     for seed in range(25):
-        costs = random_costs(seed, (1e8, 2e8))
+        costs = random_layer_costs(seed, (1e8, 2e8))
         units, whole, ranks = tuple(costs.model.units), costs.model.whole, range(len(costs.profile.devices))
         seconds = []
         for order in (order for depth in ranks for order in permutations(ranks, depth + 1)):
@@ -181,10 +168,34 @@ def test_with_room_the_search_over_layers_equals_brute_force():
 def test_whatever_the_search_over_layers_finds_fits_and_obeys():
     features = set()
     for seed in range(80):
-        costs = random_costs(seed, (3e5, 1.5e6))
+        costs = random_layer_costs(seed, (3e5, 1.5e6))
         bindings = replace(Bindings(), **[{}, {"recompute": "all"}, {"offload": "none"}, {"offload": "all"}][seed % 4])
         if plan := search(costs, bindings):
             assert predict(plan, costs).fits and obeys(plan, bindings, costs.model), seed
             for _, stage, shard in plan.placements() if seed % 4 == 0 else ():
                 features |= {stage.residency(shard).of(unit) for unit in stage.units} | {bool(stage.recompute)}
     assert features == {"resident", "optimizer", "streamed", True, False}
+
+
+def test_layers_that_share_a_large_weight_over_a_slow_link_get_a_v_schedule():
+    table = ParameterSpec("layer.0.table", (1000, 1000), True)
+    layers = tuple(Layer("Some", (table,) if index in (0, 7) else (), 100, 100) for index in range(8))
+    costs = {Probe(f"layer.{index}", 1, 1): UnitCost(0.1, 0.2, 200, 300, 400) for index in range(8)}
+    profile = Profile([DeviceProfile("cpu", "CPU", "fp32", 2**30, costs)] * 2, {(0, 1): Link(1e-3, 1e6)})
+    (replica,) = search(Costs(profile, Workload(SequentialModel(layers), 4, 16)), Bindings()).replicas
+    assert [stage.ranks for stage in replica.stages] in ([(0,), (1,), (0,)], [(1,), (0,), (1,)])
+
+
+class Seldom(torch.nn.Linear):
+    """Its weights are used only by a wide branch, which one run in five takes."""
+
+    def forward(self, x):
+        return super().forward(x).tanh().sum(1, keepdim=True) * x if random.random() < 0.2 else 2 * x
+
+
+@pytest.mark.parametrize("small_batches", [1, 12])
+def test_a_random_branch_is_measured_on_the_largest_batch(small_batches):
+    examples = [(torch.ones(rows, 4), ()) for rows in [*[1] * small_batches, 64]]
+    layers, device = Layers([Seldom(4, 1000)], seed=0), CpuDevice(DeviceSpec("cpu", "cpu"))
+    (found,) = survey(layers, None, examples, device, torch.float32)
+    assert found.cost.held_bytes > 4 * 64 * 1000

@@ -6,6 +6,7 @@ from itertools import combinations
 
 from mpipe.measure.probes import micro_batch_sizes, widths
 from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.sequential.description import Layer, ParameterSpec, SequentialModel
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload
@@ -83,3 +84,26 @@ def with_deferrals(costs):
         for device in costs.profile.devices
     ]
     return Costs(replace(costs.profile, devices=devices), costs.workload)
+
+
+def random_layer_costs(seed, room):
+    rng, layers, costs, inputs = random.Random(seed), [], {}, 1000
+    shared = ParameterSpec("layer.0.shared", (50, 100), True)
+    for index in range(rng.randint(3, 7)):
+        own = [ParameterSpec(f"layer.{index}.weight", (rng.randint(1, 200), 100), rng.random() < 0.9)] * (
+            rng.random() < 0.8
+        )
+        outputs, held = rng.randint(100, 30_000), inputs + rng.randint(0, 90_000)
+        layers.append(Layer("Some", (*[shared] * (index in (0, 2)), *own), inputs, outputs, rng.random() < 0.2))
+        costs[Probe(f"layer.{index}", 1, 1)] = UnitCost(rng.random(), 2 * rng.random(), held, held + outputs, 2 * held)
+        inputs = outputs
+    devices = []
+    for _ in range(rng.randint(1, 3)):
+        slowness = rng.uniform(1, 3)
+        own = {probe: UnitCost(*(slowness * part for part in cost[:2]), *cost[2:]) for probe, cost in costs.items()}
+        devices.append(
+            DeviceProfile("cpu", "CPU", "fp32", int(rng.uniform(*room)), own, 1e-6, host=HostCosts(1e6, 3e-6, 2e-6))
+        )
+    links = dict.fromkeys(combinations(range(len(devices)), 2), Link(1e-3, 1e6))
+    profile = Profile(devices, links, host_memory={0: rng.randint(10**6, 3 * 10**6)})
+    return Costs(profile, Workload(SequentialModel(tuple(layers)), 4, rng.choice([1, 4, 9])))

@@ -1,4 +1,4 @@
-"""Ways in which other trainers have failed, which no other test covers. docs/troubleshooting.md lists them all."""
+"""Ways in which other trainers have failed, which no other test covers."""
 
 import shutil
 

@@ -10,7 +10,7 @@ from mpipe.planner.search.runs import Runs, running
 
 Recompute = Literal["auto", "none", "all"]
 ABSENT = np.iinfo(np.int64).min // 4
-_MOST_PEAKS_PER_CLASS = 5
+_MOST_PEAKS = 15
 _NOTHING = Activations(0, 0, 0, 0, 0, 0)
 
 
@@ -39,12 +39,13 @@ class RunCosts:
         self.in_class = np.array([[key in own for key in range(len(runs.keys))] for own in classes[:2]])[:, runs.key_of]
         """This is by [class, unit]."""
         self.recompute_seconds = self.group_size * running(self.in_class * forward[runs.key_of])
+        most = _MOST_PEAKS // sum(map(bool, classes))
         peaks = [
             (index, keys)
             for index, own in enumerate(classes)
-            for keys in _split(sorted(own, key=lambda key: max(sizes[0][key][-2:])), _MOST_PEAKS_PER_CLASS)
+            for keys in _split(sorted(own, key=lambda key: max(sizes[0][key][-2:])), most)
         ]
-        self.class_of_peak = np.array([index for index, _ in peaks])
+        self.class_of_peak = np.array([*(index for index, _ in peaks), -1])
         by_key = np.zeros((len(peaks), len(runs.keys)), bool)
         for row, (_, keys) in zip(by_key, peaks):
             row[keys] = True
@@ -52,8 +53,8 @@ class RunCosts:
         latest = np.maximum.accumulate(np.where(self.in_peak, np.arange(len(runs.units)), -1), 1).take(
             runs.stops - 1, 1
         )
-        self.has_peak, self.peak_at = latest >= runs.starts, np.maximum(latest, runs.starts)
-        """These are by [peak, run]."""
+        self.has_peak, self.peak_at = latest >= runs.starts, np.vstack([np.maximum(latest, runs.starts), runs.stops])
+        """These are by [peak, run]. The last peak is between two passes, when the messages are largest."""
         self.ranks = [RankCosts(self, shard, own) for shard, own in zip(group, sizes)]
 
     def _classes(self, forward: np.ndarray, sizes: list[Activations]) -> tuple[list[int], list[int], list[int]]:
@@ -87,9 +88,9 @@ class RankCosts:
         self.held, before = group_size * runs.total(held), group_size * running(held)
         self.savings = running(run_costs.in_class * (held - checkpointed))
         """What recomputing each class saves per micro-batch, up to each position."""
-        self.least_saving = np.where(run_costs.in_peak, held - checkpointed, -ABSENT).min(1)
+        self.least_saving = np.append(np.where(run_costs.in_peak, held - checkpointed, -ABSENT).min(1), 0)
         waiting = (group_size - 1) * np.array([own.waiting(own.held) for own in sizes])[by_unit]
-        earlier = np.where(run_costs.has_peak, before[run_costs.peak_at] - before[runs.starts], ABSENT)
+        earlier = np.where(run_costs.has_peak, before[run_costs.peak_at[:-1]] - before[runs.starts], ABSENT)
         self.forward, self.backward = earlier + runs.largest((np.array(peaks) + waiting)[:, None] * run_costs.in_peak)
         """The peaks of one group's passes, by [peak, run]."""
 
@@ -102,6 +103,9 @@ class RankCosts:
         self.sent_gradient = runs.sends_gradients * group_size * taken[runs.starts]
         self.arriving_input = runs.has_previous * arriving[0, runs.starts]
         self.arriving_gradient = runs.receives_gradients * arriving[1, runs.stops - 1]
+        # After a backward pass, the next input takes the place of what that pass has freed.
+        larger_input = np.maximum(self.arriving_input - group_size * checkpointed[runs.starts] - self.sent_output, 0)
+        self.between_passes = self.held + self.sent_output + self.arriving_gradient + larger_input
 
         stepped = [[key] if run_costs.state_share else [] for key in runs.keys]
         steps = np.array([max(costs.update_bytes(shard.rank, keys, False).values()) for keys in stepped])

@@ -11,7 +11,7 @@ import numpy as np
 
 from mpipe.planner.plan import DeviceGroup, Stage
 from mpipe.planner.search.offload_levels import OffloadLevels
-from mpipe.planner.search.run_costs import RankCosts, RunCosts
+from mpipe.planner.search.run_costs import ABSENT, RankCosts, RunCosts
 from mpipe.planner.search.runs import running
 
 
@@ -60,14 +60,14 @@ class StageTable:
 
     def _over_budget(self, rank: RankCosts) -> np.ndarray:
         """Returns the excess bytes by [peak, run], with nothing recomputed or offloaded."""
-        pace, forward, backward = self._pace, rank.forward, rank.backward
-        if pace.refills:
-            forward = forward + rank.sent_gradient
-        if pace.overlap and pace.reaches_lead:
-            forward = forward + rank.arriving_gradient
-        if pace.overlap and pace.refills:
-            backward = backward + rank.arriving_input
-        return np.maximum(forward, backward) + ((pace.in_flight - 1) * (rank.held + rank.sent_output) - rank.room)
+        pace = self._pace
+        leaving, early_input = pace.refills * rank.sent_gradient, (pace.overlap and pace.refills) * rank.arriving_input
+        early_gradient = (pace.overlap and pace.reaches_lead) * rank.arriving_gradient
+        passes = np.maximum(rank.forward + (leaving + early_gradient), rank.backward + early_input)
+        # Recomputing saves most between the passes, so that moment counts only where it starts as the fullest.
+        between = rank.between_passes + leaving + early_input
+        peaks = np.vstack([passes, np.where(between > passes.max(0), between, ABSENT)])
+        return peaks + ((pace.in_flight - 1) * (rank.held + rank.sent_output) - rank.room)
 
     def _weigh_offload(self, runs: np.ndarray) -> None:
         """Tries a few corners. Time is nearly linear in both remedies, so the best mixture lies at one of them."""
