@@ -58,9 +58,10 @@ class CpuDevice(Device):
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def start_copies(self, copies: Copies) -> None:
+    def start_copies(self, copies: Copies) -> bool:
         for destination, source in copies:
             destination.copy_(source)
+        return True
 
     def mark_time(self) -> float:
         return time.perf_counter()

@@ -99,11 +99,13 @@ class Device(ABC):
     def start_copies(self, copies: Copies) -> CopyEvent:
         """Starts copies that run in order, after earlier ones and the work queued so far."""
 
-    def compute_after(self, event: CopyEvent) -> None:  # noqa: B027
+    def compute_after(self, event: CopyEvent) -> None:
         """Makes the device's further work wait for those copies."""
+        assert event is not None
 
-    def wait_for_copies(self, event: CopyEvent) -> None:  # noqa: B027
+    def wait_for_copies(self, event: CopyEvent) -> None:
         """Makes this thread wait for them."""
+        assert event is not None
 
     @abstractmethod
     def mark_time(self) -> TimeMark:

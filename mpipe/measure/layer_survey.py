@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import mean
 from typing import NamedTuple
 
@@ -102,7 +103,7 @@ class _Watched(LayerUnit):
 
 def _survey_layer(unit: _Watched, examples: Sequence[Value], device: Device) -> tuple[Surveyed, list[Value]]:
     """Returns what it has found, and examples for the next layer."""
-    initial, outputs, readings = InitialLayerWeights(unit.layers), list[Value](), list[Reading]()
+    initial, kept, readings = InitialLayerWeights(unit.layers), dict[object, Value](), list[Reading]()
     with device.metering():
         parameters = Parameters([unit], device, Formats())
     parameters.fill(initial)
@@ -110,33 +111,32 @@ def _survey_layer(unit: _Watched, examples: Sequence[Value], device: Device) -> 
     for parameter in unit.parameters():
         parameter.register_post_accumulate_grad_hook(_remover(untouched))
 
-    def keep(output: Value) -> None:
+    def keep(index: int, output: Value) -> None:
         with on_host():
-            outputs.append(_copied(output, torch.device("cpu")))
+            kept[index, tuple(each.shape for each in tensors_of(output))] = _copied(output, torch.device("cpu"))
 
-    def run(example: Value, seed: int, on_output: Callable[[Value], object] = id) -> Reading:
-        micro_batch = MicroBatch(lambda: example, 1, seed)
-        return measure_passes(
-            unit, device, micro_batch, lambda: _copied(example, device.torch_device), False, on_output
-        )
+    def run(index: int, seed: int, keeps: bool = True) -> Reading:
+        make_input = partial(_copied, examples[index], device.torch_device)
+        on_output = partial(keep, index) if keeps else id
+        return measure_passes(unit, device, MicroBatch(make_input, 1, seed), make_input, on_output=on_output)
 
     # Every branch must be seen on the largest batch, so only the runs on that one count as having touched a parameter.
     examples = sorted(examples, key=_bytes, reverse=True)
-    run(examples[0], 0)
+    run(0, 0, keeps=False)
     untouched.update(map(id, unit.parameters()))
     with device.metering():
         while len(readings) < _LEAST_TRIES or (untouched and len(readings) < _MOST_TRIES):
-            readings.append(run(examples[0], len(readings), keep))
-        readings += [run(example, seed, keep) for seed, example in enumerate(examples[1:], 1)]
+            readings.append(run(0, len(readings)))
+        readings += [run(index, index) for index in range(1, len(examples))]
     unit.is_watching = False
     first_times = [readings[0], *readings[len(readings) + 1 - len(examples) :]]
-    pairs = [(run(examples[seed], seed).seconds(device), each.seconds(device)) for seed, each in enumerate(first_times)]
+    pairs = [(run(i, i, keeps=False).seconds(device), each.seconds(device)) for i, each in enumerate(first_times)]
     forward, backward = (max(mean(min(one[part], other[part]) for one, other in pairs), 1e-9) for part in (0, 1))
     cost = UnitCost(forward, backward, *map(max, zip(*(reading.sizes for reading in readings))))
     with on_host():
         now = ((spec, parameters.by_name[spec.name].cpu().view(spec.shape)) for spec in unit.spec.tensors)
         has_changed = any(not torch.equal(values, initial.read(spec, range(len(values)))) for spec, values in now)
-    outputs.sort(key=_bytes, reverse=True)
+    outputs = sorted(kept.values(), key=_bytes, reverse=True)
     layer = replace(
         unit.layer,
         input_bytes=max(map(_bytes, examples)),

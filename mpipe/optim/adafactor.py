@@ -30,9 +30,9 @@ class Adafactor(Rule):
     def state_names(self) -> tuple[str, ...]:
         return ("row_sq", "column_sq") if self.options.beta1 is None else ("row_sq", "column_sq", "exp_avg")
 
-    def state_shape(self, name: str, spec: TensorSpec, rows: int) -> tuple[int, ...]:
+    def state_shapes(self, spec: TensorSpec, rows: int) -> dict[str, tuple[int, ...]]:
         factored = {"row_sq": (rows,), "column_sq": (len(spec.matrices) or 1, *spec.shape[1:])}
-        return factored.get(name, (rows, *spec.shape[1:]))
+        return {name: factored.get(name, shape) for name, shape in super().state_shapes(spec, rows).items()}
 
     def scratch_bytes(self, spec: TensorSpec, is_narrow: bool, chunk: int, alignment: int = 1) -> int:
         heights = [len(matrix.rows) for matrix in spec.matrices] or [1]

@@ -31,9 +31,6 @@ class Rule(ABC):
     @abstractmethod
     def state_names(self) -> tuple[str, ...]: ...
 
-    def state_shape(self, name: str, spec: TensorSpec, rows: int) -> tuple[int, ...]:
-        return (rows, *spec.shape[1:])
-
     @abstractmethod
     def scratch_bytes(self, spec: TensorSpec, is_narrow: bool, chunk: int, alignment: int = 1) -> int:
         """Returns the most that `apply` allocates. `is_narrow` says that the parameter has no fp32 copy."""
@@ -47,7 +44,7 @@ class Rule(ABC):
 
     def state_shapes(self, spec: TensorSpec, rows: int) -> dict[str, tuple[int, ...]]:
         """Returns the state that is kept for so many rows of a parameter."""
-        return {name: self.state_shape(name, spec, rows) for name in self.state_names if spec.trained and rows}
+        return {name: (rows, *spec.shape[1:]) for name in self.state_names if spec.trained and rows}
 
     def update(self, slots: Sequence[Slot], step: Step, chunk: int, fused: Collection[Kernel] = ()) -> None:
         """Takes one step on slots that lie in one tier."""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import cast
 
 import torch
@@ -163,7 +163,7 @@ class Executor:
                     runner.weight_gradients(group)
             self._marks.append((action, start, self._device.mark_time()))
         if self._abandoned:
-            for state in group:
+            for state in chain.from_iterable(self._groups):  # The transfers that remain may need the room.
                 state.forget()
         elif op is Op.FORWARD and stage == len(self._replica.stages) - 1:
             for state in group:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import mpipe
+from mpipe.data.batching.collated import as_pair
 from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.measure.layer_survey import survey
@@ -43,6 +44,8 @@ BY_HAND = {
     "chirps-overlapping_v": [rank(L[:2] + L[4:6], recompute=L[1:2], stream=[L[1], L[4]]), rank(L[2:4]), rank([])],
     "oddities-v": [rank(L[:4] + L[8:]), rank(L[4:8]), rank([])],
     "idioms-three": [rank(L[:1], stream=L[:1]), rank(L[1:2], offload_optimizer=L[1:2]), rank(L[2:4])],
+    "pooled-overlap": [rank(L[:3]), rank(L[3:4]), rank([])],
+    "pooled-replicas": [rank(L[:4], stream=L[2:4]), rank(L[:4], stream=L[2:4], replica=1), rank([])],
     "counting-two": [rank(L[:2]), rank(L[2:4]), rank([])],
 }
 TOURS = {"chirps": ["two", "three", "one"], "oddities": ["three", "replicas", "one"]}
@@ -69,7 +72,7 @@ def runs(hardware, tmp_path_factory):
             else [{"group_size": 1 + ("two" in name), "overlap": "overlap" in name}]
         )
         plans[name] = write_plan(folder / f"{name}.yaml", ranks, replicas)
-        add(name, plans[name], watch=True)
+        add(name, plans[name], f"validate_at_start={name == 'pooled-replicas'}", watch=True)
     for model, tour in TOURS.items():
         for leg, name in enumerate(tour, 1):
             add(f"{model}-leg_{leg}", plans[f"{model}-{name}"], f"max_update={2 * leg}", f"save_dir={folder / model}")
@@ -199,3 +202,24 @@ def test_a_random_branch_is_measured_on_the_largest_batch(small_batches):
     layers, device = Layers([Seldom(4, 1000)], seed=0), CpuDevice(DeviceSpec("cpu", "cpu"))
     (found,) = survey(layers, None, examples, device, torch.float32)
     assert found.cost.held_bytes > 4 * 64 * 1000
+
+
+def test_every_example_reaches_the_later_layers():
+    """The one with most bytes is not the one that needs most memory."""
+    examples = [
+        ((torch.ones(rows, 1), torch.ones(filler)), ()) for rows, filler in [(8, 900), (300, 0), (8, 9), (8, 1)]
+    ]
+    through = own_layers.Apply(
+        lambda self, value: (self.gain * value[0], value[1]), gain=torch.nn.Parameter(torch.ones(1))
+    )
+    scores = own_layers.Apply(lambda _, value: (value[0] @ value[0].T).tanh().sum(1))
+    found = survey(
+        Layers([through, through, scores], 0), None, examples, CpuDevice(DeviceSpec("cpu", "cpu")), torch.float32
+    )
+    assert found[-1].cost.held_bytes > 4 * 300**2
+
+
+@pytest.mark.parametrize("targets", ["cat", ["cat"], [{"a": 1}], [1, 2], (torch.ones(1), None), [[torch.ones(1)]]])
+def test_a_batch_of_anything_but_tensors_is_refused(targets):
+    with pytest.raises(mpipe.UserError, match="A batch must be"):
+        as_pair((torch.ones(1), targets))

@@ -135,6 +135,19 @@ def idioms():
     return Ingredients(layers, nn.CrossEntropyLoss(torch.rand(8) + 0.5), train, valid, None, None, False)
 
 
+def pooled():
+    """A frozen layer's large output, of which the next passes on a slice."""
+    torch.manual_seed(0)
+    layers = [
+        nn.Linear(16, 512).requires_grad_(False),
+        Apply(lambda _, x: x[:, 0]),
+        nn.Linear(512, 32),
+        nn.Linear(32, 4),
+    ]
+    data = torch.utils.data.TensorDataset(torch.randn(18, 256, 16), torch.randn(18, 4))
+    return Ingredients(layers, F.mse_loss, data, torch.utils.data.Subset(data, range(2)), None, None, False)
+
+
 @dataclass
 class Reference:
     losses: list

@@ -199,3 +199,31 @@ def test_a_script_can_catch_its_own_os_error_after_the_save(tmp_path):
 def test_a_noisy_loss_keeps_a_checkpoint_more_but_is_no_divergence():
     saved = [Saved(update, train_loss=loss) for update, loss in enumerate([3.0, 0.8, 1.3], 1)]
     assert (last_good(saved).update, last_good(saved, DIVERGED).update) == (2, 3)
+
+
+OVERSIZED = """
+import torch, mpipe
+from torch import nn
+
+class Data:
+    def __len__(self):
+        return 2_000_000
+
+    def __getitem__(self, index):  # The third update is far larger than any batch that the survey looks at.
+        return torch.ones(16384 if 8 <= index < 12 else 8, 16), torch.zeros(1)
+
+layers = [nn.Sequential(nn.Linear(16, 256), nn.ReLU(True), nn.Linear(256, 256)), nn.Linear(256, 1)]
+mpipe.fit(
+    layers, lambda output, _: output.square().mean(), Data(), shuffle=False, batch_size=1, update_freq=4,
+    max_update=4, devices="cpu@44MiB,cpu@200MiB", plan="plan.yaml", save_dir="run",
+)
+"""
+
+
+@pytest.mark.slow
+def test_a_stage_that_runs_out_of_memory_frees_its_micro_batches_and_saves(tmp_path):
+    write_plan(tmp_path / "plan.yaml", [rank(["layer.0"]), rank(["layer.1"])])
+    (tmp_path / "script.py").write_text(OVERSIZED)
+    result = run([sys.executable, "script.py"], tmp_path)
+    assert "ran out of memory in update 3" in result.stderr
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["update-00000002"]

@@ -13,7 +13,7 @@ from mpipe.data.batching.order import Position
 from mpipe.data.batching.permutation import permuted
 from mpipe.errors import UserError
 from mpipe.hardware.meter import on_host
-from mpipe.model import MicroBatch, Value, tensors_of
+from mpipe.model import MicroBatch, Value
 from mpipe.model.sequential.layers import seed_all
 from mpipe.utils.seeds import derive_seed
 
@@ -78,9 +78,8 @@ class CollatedBatch:
 def as_pair(batch: Any) -> Pair:
     if isinstance(batch, tuple | list) and len(batch) == 2:
         inputs, targets = (tuple(part) if isinstance(part, list | tuple) else part for part in batch)
-        if all(isinstance(part, Tensor | tuple) for part in (inputs, targets)) and all(
-            isinstance(each, Tensor) for part in (inputs, targets) for each in tensors_of(part)
-        ):
+        parts = (part if isinstance(part, tuple) else (part,) for part in (inputs, targets))
+        if all(isinstance(each, Tensor) for part in parts for each in part):
             return inputs, targets
     raise UserError("A batch must be (inputs, targets), each a tensor or a flat tuple of tensors. Change collate.")
 

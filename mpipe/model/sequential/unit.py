@@ -51,7 +51,9 @@ class LayerUnit(Unit):
         # Even a unit that is to be recomputed builds its graph, since that tells which outputs need gradients.
         with torch.set_grad_enabled(training):
             output = self.apply(inputs, targets, training, device.torch_device)
-            return mapped(lambda mean: mean * micro_batch.target_count, output) if self.loss else (output, targets)
+            if self.loss:
+                return mapped(lambda mean: mean * micro_batch.target_count, output)
+            return mapped(_compact, output), targets
 
     def apply(self, value: Value, targets: Value, training: bool, device: torch.device) -> Value:
         module = self._make(device) if self._module is None else self._module
@@ -114,6 +116,11 @@ class LayerUnit(Unit):
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UserError(f"The loss of what {self.description} returns must be one number: the batch's mean.")
         return loss.float().reshape(())
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """Copies a slice, which would keep all of a larger tensor alive for as long as the next layer holds it."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -46,7 +46,6 @@ class Prefetcher:
 
     def __init__(self, units: Sequence[Unit], device: Device, formats: Formats) -> None:
         self._device, self._dtypes = device, (formats.weight.dtype, formats.gradient.dtype)
-        self._units = {unit.name: unit for unit in units}
         lengths = {
             unit.name: [self._offset(unit, None, of_gradients) for of_gradients in (False, True)] for unit in units
         }
@@ -77,6 +76,7 @@ class Prefetcher:
         self._summed.clear()
         for buffer in self._buffers:
             buffer.visits, buffer.occupant = deque(), None  # The weights at home may have changed.
+            self._fetch_next(buffer, [])  # So that there is an event to wait for, even with no samples.
         yield
         for buffer in self._buffers:
             self._device.wait_for_copies(buffer.ready)
@@ -93,7 +93,7 @@ class Prefetcher:
 
     @contextmanager
     def visiting(self, unit: Unit) -> Iterator[None]:
-        if unit.name not in self._units:
+        if unit.name not in self._homes:
             yield
             return
         buffer, home = self._buffer_of[unit.name], self._homes[unit.name]
