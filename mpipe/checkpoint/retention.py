@@ -39,14 +39,11 @@ def by_merit(saved: Sequence[Saved]) -> list[Saved]:
 
 def kept_updates(saved: Sequence[Saved], options: Checkpoint) -> set[int]:
     newest_first = sorted(saved, key=lambda each: -each.update)
-    good = last_good(saved)
+    good, epochs = last_good(saved), 0 if options.no_epoch_checkpoints else options.keep_last_epochs
     quotas = (
         (newest_first, 1),
         ([each for each in newest_first if each.periodic], options.keep_interval_updates),
-        (
-            [each for each in newest_first if each.ends_epoch],
-            0 if options.no_epoch_checkpoints else options.keep_last_epochs,
-        ),
+        ([each for each in newest_first if each.ends_epoch], epochs),
         (by_merit(saved), abs(options.keep_best_checkpoints)),
         # One that was validated has had its chance above.
         ([good] if good and good.valid_loss is None else [], bool(options.keep_best_checkpoints)),

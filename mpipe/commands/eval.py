@@ -33,10 +33,8 @@ def evaluate(worker: Worker, recipe: Recipe, as_json: bool) -> int:
     words = world.once(job.evaluation_words)
     if not world.once(lambda: job.evaluation_batch().target_count):
         raise SharedError(f"{job.data} has no token to score: all that it would predict is padding.")
-    engine, first_rank = start_engine(worker, job)
-    batch, display = job.evaluation_batch(), Display()
-    if world.rank == first_rank:
-        display = PlainDisplay([], [], 0.0, True, 1, stream="stderr")
+    (engine, planned), batch = start_engine(worker, job), job.evaluation_batch()
+    display = PlainDisplay(planned, stream="stderr") if world.rank == planned.plan.ranks[0] else Display()
     with closing(display), worker.stop.deferred():
         display.begin("scoring")
         objective = engine.evaluate(batch, display.progress)

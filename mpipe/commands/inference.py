@@ -10,6 +10,7 @@ from mpipe.config.recipe import Recipe
 from mpipe.interop.fairseq.checkpoint import FairseqCheckpoint
 from mpipe.jobs.pretrained import pretrained_architecture
 from mpipe.jobs.text_job import TextJob
+from mpipe.planner.cost.predict import Forecast
 from mpipe.runtime.engine import Engine
 from mpipe.training.rehearsal import fit_engine
 from mpipe.training.startup import load_weights
@@ -39,10 +40,10 @@ def find_manifest(checkpoint: str) -> Manifest | None:
     return read_manifest(folder) if folder else None
 
 
-def start_engine(worker: Worker, job: TextJob) -> tuple[Engine, int]:
-    """Returns an engine with the model's weights loaded, and the first rank that has work."""
+def start_engine(worker: Worker, job: TextJob) -> tuple[Engine, Forecast]:
+    """Returns an engine with the model's weights loaded, and its plan."""
     preflight(worker, "stderr")
     planned, engine = fit_engine(worker, job, worker.log)
     load_weights(worker, job, engine)
     worker.world.heartbeat.begin("inference")
-    return engine, planned.plan.ranks[0]
+    return engine, planned

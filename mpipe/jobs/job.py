@@ -1,6 +1,5 @@
 """What planning and the trainer ask of a job, whatever its model and data."""
 
-from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -13,11 +12,9 @@ from mpipe.data.tokenize.tokenizer import Tokenizer
 from mpipe.distributed.world import World
 from mpipe.errors import Say
 from mpipe.hardware.kernels import Kernels
+from mpipe.jobs.remedies import Remedies, Words
 from mpipe.model import Model, ParallelGroup, Share, Unit, WeightSource
 from mpipe.planner.cost.workload import Workload
-
-Words = list[str]
-"""Settings, as they are typed."""
 
 
 class Job(Protocol):
@@ -60,8 +57,7 @@ class Job(Protocol):
     def least_workload(self, devices: int) -> Workload:
         """Returns the smallest that the data could make of it."""
 
-    def remedies(self, unbind: Words, adafactor: Words, more_ram: list[Words]) -> Iterator[list[Words]]:
-        """Yields ways to need less memory, least harmful first. Each is a list of ever more frugal candidates."""
+    def remedies(self, more_ram: list[Words]) -> Remedies: ...
 
     def with_recipe(self, recipe: Recipe) -> "Job": ...
 

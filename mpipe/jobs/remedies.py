@@ -1,12 +1,25 @@
-"""The settings with which a recipe's decoder needs less memory."""
+"""The settings with which a job needs less memory."""
 
 from collections.abc import Iterator
 
 from mpipe.config.settings import Settings
-from mpipe.jobs.job import Words
 from mpipe.model.decoder.architecture import Architecture
 
 _SHORTEST_SAMPLE = 16
+
+Words = list[str]
+"""Settings, as they are typed."""
+Remedies = Iterator[list[Words]]
+"""Ways to need less memory, least harmful first. Each is a list of ever more frugal candidates."""
+
+
+def unbound(settings: Settings) -> Words:
+    choices = ("stages", "tensor_parallel", "replicas", "recompute", "offload")
+    return [f"{key}=auto" for key in choices if getattr(settings.parallel, key) != "auto"]
+
+
+def with_adafactor(settings: Settings) -> Words:
+    return [] if settings.optimizer.name == "adafactor" else ["optimizer=adafactor"]
 
 
 def narrower(settings: Settings) -> Words:
@@ -19,15 +32,9 @@ def narrower(settings: Settings) -> Words:
     return [word for word, is_needed in needed.items() if is_needed]
 
 
-def another_run(
-    settings: Settings,
-    architecture: Architecture,
-    is_pretrained: bool,
-    unbind: Words,
-    adafactor: Words,
-    more_ram: list[Words],
-) -> Iterator[list[Words]]:
+def another_run(settings: Settings, architecture: Architecture, is_pretrained: bool, more_ram: list[Words]) -> Remedies:
     """Yields the remedies that a run cannot resume with: another length, optimizer or shape."""
+    unbind, adafactor = unbound(settings), with_adafactor(settings)
     length, narrow = settings.task.tokens_per_sample, narrower(settings)
     lengths = [[f"tokens_per_sample={length >> n}"] for n in range(1, 16) if length >> n >= _SHORTEST_SAMPLE]
     lora = ["lora_rank=8"] if is_pretrained and not architecture.lora else []

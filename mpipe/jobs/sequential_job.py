@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from mpipe.hardware.device import DTYPES
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.meter import on_host
 from mpipe.jobs.experiment import changes_between, describe_experiment
-from mpipe.jobs.job import Words
+from mpipe.jobs.remedies import Remedies, Words, unbound, with_adafactor
 from mpipe.jobs.resuming import changed_training, refuse_to_resume
 from mpipe.measure.layer_survey import merged, survey
 from mpipe.model import Model, ParallelGroup, Share, WeightSource, tensors_of
@@ -134,8 +133,9 @@ class SequentialJob:
     def least_workload(self, devices: int) -> Workload:
         return self.workload
 
-    def remedies(self, unbind: Words, adafactor: Words, more_ram: list[Words]) -> Iterator[list[Words]]:
-        yield from ([adafactor, unbind + adafactor], more_ram)
+    def remedies(self, more_ram: list[Words]) -> Remedies:
+        adafactor = [] if self.resume else with_adafactor(self.recipe.settings)
+        yield from ([adafactor, unbound(self.recipe.settings) + adafactor], more_ram)
 
     def open_weights(self, world: World, say: Say) -> WeightSource:
         source = self.recipe.settings.checkpoint.finetune_from_model

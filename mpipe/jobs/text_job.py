@@ -1,6 +1,5 @@
 """What a recipe asks for, made definite: the model, the data and where the weights come from."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -29,9 +28,8 @@ from mpipe.errors import Say, UserError
 from mpipe.hardware.kernels import Kernels
 from mpipe.interop.hf.base_files import BaseFiles
 from mpipe.interop.hf.configs import options_of, parse
-from mpipe.jobs.job import Words
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_files, pretrained_weights, trained_length
-from mpipe.jobs.remedies import another_run, narrower
+from mpipe.jobs.remedies import Remedies, Words, another_run, narrower, unbound
 from mpipe.jobs.resuming import changed_training, refuse_to_resume
 from mpipe.jobs.shape import dropout_rates, model_settings, resolve_architecture, tuning_settings, usual_vocabulary
 from mpipe.jobs.vocabulary import check_new_tokens_learn, choose_tokenizer, rows_needed, with_bpe
@@ -264,13 +262,10 @@ class TextJob:
             return replace(self.workload, model=replace(self.architecture, vocab_size=devices))
         return self.workload
 
-    def remedies(self, unbind: Words, adafactor: Words, more_ram: list[Words]) -> Iterator[list[Words]]:
+    def remedies(self, more_ram: list[Words]) -> Remedies:
         settings, is_pretrained = self.recipe.settings, bool(self.pretrained)
-        yield [narrower(settings), unbind + narrower(settings)]
-        if self.resume:
-            yield more_ram
-        else:
-            yield from another_run(settings, self.architecture, is_pretrained, unbind, adafactor, more_ram)
+        yield [narrower(settings), unbound(settings) + narrower(settings)]
+        yield from [more_ram] if self.resume else another_run(settings, self.architecture, is_pretrained, more_ram)
 
     def build_unit(self, name: str, share: Share, dtype: torch.dtype, kernels: Kernels, group: ParallelGroup) -> Unit:
         return self.architecture.build_unit(name, share, kernels, group)

@@ -15,16 +15,7 @@ from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import LATE_DRIVER_BYTES, Traits, card_budget, card_traits, choose_precisions
 from mpipe.measure.probes import deferrable, micro_batch_sizes, plan_probes, widths
 from mpipe.measure.trace import Call, Tracer, Work
-from mpipe.planner.cost.profile import (
-    UNMEASURED_HOST,
-    Deferral,
-    DeviceProfile,
-    HostCosts,
-    Link,
-    Probe,
-    Profile,
-    UnitCost,
-)
+from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan
 from mpipe.utils.sizes import GIB, MIB
@@ -32,7 +23,7 @@ from mpipe.utils.sizes import GIB, MIB
 # Fractions of a card's best rates that real kernels reach, and the cost of launching one from Python.
 _PRODUCT_EFFICIENCY, _ATTENTION_EFFICIENCY, _BANDWIDTH_EFFICIENCY = 0.85, 0.35, 0.75
 _KERNEL_SECONDS, _LAUNCH_SECONDS = 3e-6, 12e-6
-_CONTEXT_BYTES, _NCCL_BYTES, _WORKSPACE_BYTES, _PROCESS_BYTES = 400 * MIB, 300 * MIB, 64 * MIB, 2 * GIB
+_CONTEXT_BYTES, _NCCL_BYTES, WORKSPACE_BYTES, _PROCESS_BYTES = 400 * MIB, 300 * MIB, 64 * MIB, 2 * GIB
 # A card's tensor cores are full by then, and each further size costs a trace.
 _MOST_TOKENS = 2**13
 
@@ -123,20 +114,9 @@ class Catalogue:
         return self._profile(workload)
 
     def _outline(self, rank: int) -> DeviceProfile:
-        traits, precision = self.traits[rank], self.precisions[rank]
-        return DeviceProfile(
-            self.labels[rank],
-            self._cards[rank].name,
-            precision,
-            self.budgets[rank],
-            chunk_elements=traits.chunk_elements,
-            fixed_bytes=_WORKSPACE_BYTES,
-            alignment=traits.alignment,
-            machine=rank // CARDS_PER_MACHINE,
-            process_bytes=_PROCESS_BYTES,
-            host=UNMEASURED_HOST,
-            kernels=traits.kernels(precision),
-        )
+        about = (self.labels[rank], self._cards[rank].name, self.precisions[rank], self.budgets[rank])
+        device = DeviceProfile.of(*about, self.traits[rank], rank // CARDS_PER_MACHINE)
+        return replace(device, fixed_bytes=WORKSPACE_BYTES, process_bytes=_PROCESS_BYTES)
 
     def _profile(self, workload: Workload) -> Profile:
         # All cards of a kind get one table of costs, which is how the search knows them alike.

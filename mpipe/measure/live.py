@@ -14,7 +14,7 @@ from mpipe.measure.links import measure_links
 from mpipe.measure.pooling import pool_timings
 from mpipe.measure.probes import plan_probes
 from mpipe.measure.profiler import Known, Profiler
-from mpipe.planner.cost.profile import UNMEASURED_HOST, DeviceProfile, Profile
+from mpipe.planner.cost.profile import DeviceProfile, Profile
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan import Plan
@@ -50,20 +50,11 @@ class LiveDevices:
 
     def outline(self) -> Profile:
         device, rank = self._device, self._world.rank
-        own = DeviceProfile(
-            device.spec.label,
-            device.name,
-            self.precisions[rank],
-            self.budgets[rank],
-            {probe: cost for probe, cost in self._adopted.items() if cost},
-            chunk_elements=device.traits.chunk_elements,
-            alignment=device.traits.alignment,
-            machine=self._world.rank_info.machine,
-            is_cpu=device.card is None,
-            process_bytes=host.resident_bytes() + _PROCESS_GROWTH_BYTES,
-            host=UNMEASURED_HOST if device.can_offload else None,
-            kernels=device.traits.kernels(self.precisions[rank]),
-        )
+        about = (device.spec.label, device.name, self.precisions[rank], self.budgets[rank], device.traits)
+        own = DeviceProfile.of(*about, self._world.rank_info.machine)
+        costs = {probe: cost for probe, cost in self._adopted.items() if cost}
+        process_bytes = host.resident_bytes() + _PROCESS_GROWTH_BYTES
+        own = replace(own, costs=costs, process_bytes=process_bytes, host=own.host if device.can_offload else None)
         devices, free, limits = zip(*self._world.gather((own, host.available_memory(), self._options.host_memory)))
         host_memory = {}
         for each, available, limit in zip(devices, free, limits):

@@ -63,6 +63,8 @@ TIERS: dict[Place, Tiers] = {
     "optimizer": Tiers(DEVICE, HOST),
     "streamed": Tiers(HOST, HOST),
 }
+PREFETCH_BUFFERS = 2
+"""Streamed units take turns in so many buffers on the device."""
 
 
 class ParameterStorage(NamedTuple):

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from mpipe.errors import UserError, did_you_mean, first_problem
 from mpipe.model import Model, Share
@@ -24,6 +24,13 @@ _Range = tuple[NonNegativeInt, NonNegativeInt]
 
 class _Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    ignored: ClassVar[str] = ""
+    """These keys are written for people to read."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_ignored(cls, raw: Any) -> Any:
+        return {key: raw[key] for key in raw if key not in cls.ignored.split()} if isinstance(raw, dict) else raw
 
 
 class _ShareEntry(_Entry):
@@ -33,6 +40,7 @@ class _ShareEntry(_Entry):
 
 
 class _RankEntry(_Entry):
+    ignored = "name precision kernels budget_bytes peak_bytes offloaded_bytes memory busy"
     device: str | None = None
     units: list[str] | None = None
     recompute: list[str] | None = None
@@ -42,14 +50,6 @@ class _RankEntry(_Entry):
     loss_chunk: PositiveInt | None = None
     replica: NonNegativeInt = 0
     share: _ShareEntry | None = None
-    name: Any = None
-    precision: Any = None
-    kernels: Any = None
-    budget_bytes: Any = None
-    peak_bytes: Any = None
-    offloaded_bytes: Any = None
-    memory: Any = None
-    busy: Any = None
 
 
 class _ReplicaEntry(_Entry):
@@ -61,16 +61,10 @@ class _ReplicaEntry(_Entry):
 
 
 class _Document(_Entry):
+    ignored = "fits estimated parameters tokens_per_second seconds_per_update host_bytes longest_tokens_per_sample"
     format_version: PositiveInt = FORMAT_VERSION
     replicas: list[_ReplicaEntry] | None = None
     ranks: Annotated[list[_RankEntry], Field(min_length=1)]
-    fits: Any = None
-    estimated: Any = None
-    parameters: Any = None
-    tokens_per_second: Any = None
-    seconds_per_update: Any = None
-    host_bytes: Any = None
-    longest_tokens_per_sample: Any = None
 
 
 def to_document(forecast: Forecast) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Says why nothing fits, and finds changes that do."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from mpipe.errors import SharedError
 from mpipe.hardware import host
 from mpipe.hardware.specs import parse_devices
 from mpipe.hardware.traits import Traits
-from mpipe.jobs.job import Job, Words
+from mpipe.jobs.job import Job
+from mpipe.jobs.remedies import Words, unbound
 from mpipe.planner.cost.profile import Profile
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planning.what_if import WhatIf, capacity, least_state, narrow_down
@@ -30,7 +31,8 @@ def explain_no_fit(job: Job, outline: Profile, traits: Sequence[Traits]) -> tupl
     can_have = enough_ram and (outline.estimated or enough_ram <= host.available_memory())
     more_ram = [[_host_memory_word(enough_ram)]] if enough_ram and can_have else []
     suggestions: list[Words] = []
-    for candidates in _remedies(job, more_ram):
+    unbind = unbound(job.recipe.settings)
+    for candidates in ([*([word] for word in unbind), *([unbind] if unbind[1:] else [])], *job.remedies(more_ram)):
         fresh = (words for words in candidates if words and not any(set(known) <= set(words) for known in suggestions))
         if len(suggestions) < _MOST_SUGGESTIONS and (words := next(filter(what_if.fits, fresh), None)):
             suggestions.append(words)
@@ -101,13 +103,3 @@ def _rounded_up(size: int) -> int:
 def _host_memory_word(size: int) -> str:
     size = _rounded_up(size)
     return f"host_memory={size // GIB}GiB" if size % GIB == 0 else f"host_memory={size // MIB}MiB"
-
-
-def _remedies(job: Job, more_ram: list[Words]) -> Iterator[list[Words]]:
-    """Yields the least harmful first. Within each, every candidate needs less memory than the one before."""
-    settings = job.recipe.settings
-    bound = ("stages", "tensor_parallel", "replicas", "recompute", "offload")
-    unbind = [f"{key}=auto" for key in bound if getattr(settings.parallel, key) != "auto"]
-    yield [[word] for word in unbind] + ([unbind] if len(unbind) > 1 else [])
-    adafactor = [] if settings.optimizer.name == "adafactor" or job.resume else ["optimizer=adafactor"]
-    yield from job.remedies(unbind, adafactor, more_ram)

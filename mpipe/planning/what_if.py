@@ -9,6 +9,7 @@ from mpipe.config.settings import Precision
 from mpipe.errors import UserError
 from mpipe.hardware.traits import Traits, choose_precisions
 from mpipe.jobs.job import Job
+from mpipe.measure.catalogue import WORKSPACE_BYTES
 from mpipe.measure.probes import widths
 from mpipe.measure.trace import Tracer
 from mpipe.planner.cost.costs import Costs
@@ -16,10 +17,9 @@ from mpipe.planner.cost.profile import Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planner.search.search import check_bindings, search
-from mpipe.utils.sizes import MIB
 
 # Traced sizes miss a card's workspaces, and free memory moves a little from one launch to the next.
-_CARD_WORKSPACE_BYTES, _BUDGET_SHARE, _PROCESS_SHARE = 64 * MIB, 0.98, 1.1
+_BUDGET_SHARE, _PROCESS_SHARE = 0.98, 1.1
 _LONGEST_TRIED = 2**20
 
 
@@ -65,7 +65,7 @@ class WhatIf:
                 precision=precision,
                 kernels=traits.kernels(precision),
                 budget_bytes=int(device.budget_bytes * margin) + extra_bytes,
-                fixed_bytes=0 if traits.is_cpu else _CARD_WORKSPACE_BYTES,
+                fixed_bytes=0 if traits.is_cpu else WORKSPACE_BYTES,
                 process_bytes=int(device.process_bytes * (1.0 if outline.estimated else _PROCESS_SHARE)),
             )
             for device, traits, precision in zip(outline.devices, self._traits, precisions)

@@ -3,7 +3,6 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 
@@ -14,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mpipe.errors import CONTROL_CHARACTER, escaped
+from mpipe.planner.cost.predict import Forecast
 from mpipe.report.metrics import UpdateRecord, perplexity
 from mpipe.utils.sizes import format_bytes
 
@@ -51,17 +51,8 @@ class Display:
 
 
 class PlainDisplay(Display):
-    def __init__(
-        self,
-        labels: Sequence[str],
-        budgets: Sequence[int],
-        predicted_seconds: float,
-        is_text: bool,
-        interval: int,
-        stream: str = "stdout",
-    ) -> None:
-        self._labels, self._budgets, self._interval = labels, budgets, interval
-        self._predicted_seconds, self._is_text, self._stream = predicted_seconds, is_text, stream
+    def __init__(self, planned: Forecast, interval: int = 1, stream: str = "stdout") -> None:
+        self._planned, self._interval, self._stream = planned, interval, stream
         self._recent: deque[UpdateRecord] = deque(maxlen=20)
         self._activity, self._fraction, self._last_line = "", 0.0, time.monotonic()
         self._updates_left: int | None = None
@@ -87,25 +78,26 @@ class PlainDisplay(Display):
             self.note(" | ".join(filter(None, [self._activity, *self._figures(record), self._eta(), peaks])))
 
     def _figures(self, record: UpdateRecord) -> list[str]:
+        counted = self._planned.costs.model.counted
         return [
             f"loss {record.loss:.3f}",
-            *([f"ppl {perplexity(record.loss):.5g}"] if self._is_text else []),
+            *([f"ppl {perplexity(record.loss):.5g}"] if counted == "tokens" else []),
             f"lr {record.lr:.2e}",
             f"gnorm {record.grad_norm:.3g}",
-            f"{record.tokens / record.seconds:,.0f} {'tokens' if self._is_text else 'samples'}/s",
+            f"{record.tokens / record.seconds:,.0f} {counted}/s",
         ]
 
     def _eta(self) -> str:
         if self._updates_left is None:
             return ""
-        recent = [record.seconds for record in tuple(self._recent)] or [self._predicted_seconds]
+        recent = [record.seconds for record in tuple(self._recent)] or [self._planned.seconds_per_update]
         seconds = (self._updates_left - self._fraction) * sum(recent) / len(recent)
         return f"ETA {timedelta(seconds=round(min(seconds, 1e12)))}"
 
 
 class LiveDisplay(PlainDisplay):
-    def __init__(self, labels: Sequence[str], budgets: Sequence[int], predicted_seconds: float, is_text: bool) -> None:
-        super().__init__(labels, budgets, predicted_seconds, is_text, interval=1)
+    def __init__(self, planned: Forecast) -> None:
+        super().__init__(planned)
         self._live = Live(get_renderable=self._panel, refresh_per_second=4)
         self._live.start()
 
@@ -130,8 +122,8 @@ class LiveDisplay(PlainDisplay):
         if not self._recent:
             return grid
         record = self._recent[-1]
-        for label, peak, budget in zip(self._labels, record.peak_bytes, self._budgets):
+        for device, peak in zip(self._planned.costs.profile.devices, record.peak_bytes):
             if peak:
-                usage = f"{format_bytes(peak)} of {format_bytes(budget)}"
-                grid.add_row(Text(label), ProgressBar(budget, peak, 30), usage)
+                usage = f"{format_bytes(peak)} of {format_bytes(device.budget_bytes)}"
+                grid.add_row(Text(device.label), ProgressBar(device.budget_bytes, peak, 30), usage)
         return Group(grid, Text(" | ".join(self._figures(record))))

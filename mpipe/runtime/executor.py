@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, product
 from typing import cast
 
 import torch
@@ -207,13 +207,9 @@ class Executor:
         width = self._model.units[stages[max(source, destination)].units[0]].input.width
         shapes = [(*state.micro_batch.shape, width) for state in group]
         if source in self._runners:
-            messages = [state.take() for state in group]
-            self._sending[key] = [
-                transfer
-                for sender, peer in ways
-                for message, shape in zip(messages, shapes)
-                for transfer in (self._channel.send(message, shape, peer) if sender == rank else ())
-            ]
+            peers = [receiver for sender, receiver in ways if sender == rank]
+            sends = product(peers, [(state.take(), shape) for state, shape in zip(group, shapes)])
+            self._sending[key] = [transfer for peer, each in sends for transfer in self._channel.send(*each, peer)]
         else:
             peer = next(sender for sender, receiver in ways if receiver == rank)
             self._arriving[key] = [self._channel.receive(shape, peer) for shape in shapes]

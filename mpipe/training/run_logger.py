@@ -33,8 +33,7 @@ class RunLogger:
         """Since samples last moved between replicas, unless they are where they began."""
         # Only a rank that has work can see an update's progress, and the plan may leave rank 0 out.
         if worker.world.rank == planned.plan.ranks[0]:
-            about = (worker.devices.labels, worker.devices.budgets, planned.seconds_per_update, self._is_text)
-            self._display = LiveDisplay(*about) if sys.stdout.isatty() else PlainDisplay(*about, log_interval)
+            self._display = LiveDisplay(planned) if sys.stdout.isatty() else PlainDisplay(planned, log_interval)
         self.note, self.progress = self._display.note, self._display.progress
 
     def begin(self, activity: str, updates_left: int | None = None) -> None:

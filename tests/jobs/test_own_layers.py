@@ -17,7 +17,7 @@ from mpipe.model.sequential.description import Layer, ParameterSpec, SequentialM
 from mpipe.model.sequential.layers import Layers
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import predict
-from mpipe.planner.cost.profile import DeviceProfile, Link, Probe, Profile, UnitCost
+from mpipe.planner.cost.profile import DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan, Replica, Shard, Stage
 from mpipe.planner.search.pipeline import Bindings
@@ -223,3 +223,16 @@ def test_every_example_reaches_the_later_layers():
 def test_a_batch_of_anything_but_tensors_is_refused(targets):
     with pytest.raises(mpipe.UserError, match="A batch must be"):
         as_pair((torch.ones(1), targets))
+
+
+@pytest.mark.parametrize(("has_head", "room", "streamed_ends"), [(False, 1.0, 0), (True, 1.6, 0), (True, 1.42, 2)])
+def test_an_embedding_is_streamed_only_if_nothing_else_will_do(has_head, room, streamed_ends):
+    """Both prefetch buffers are as large as the largest streamed layer."""
+    rows = [1280, *[126] * 24, *[1280] * has_head]
+    layers = tuple(Layer("Some", (ParameterSpec(f"layer.{i}.w", (n, 1000), True),), 8, 8) for i, n in enumerate(rows))
+    costs = {Probe(f"layer.{index}", 1, 1): UnitCost(0.1, 0.2, 16, 24, 24) for index in range(len(rows))}
+    device = DeviceProfile("cpu", "CPU", "fp32", int(room * 15e6), costs, 1e-9, host=HostCosts(1e7, 3e-9, 2e-9))
+    plan = search(
+        Costs(Profile([device], {}, host_memory={0: 2**40}), Workload(SequentialModel(layers), 4, 2)), Bindings()
+    )
+    assert len(plan.residency(0).streamed & {"layer.0", "layer.25"}) == streamed_ends

@@ -140,7 +140,7 @@ def test_a_device_that_is_worth_only_a_few_blocks_gets_those_from_the_middle():
 
 def test_every_v_that_is_tried_survives_its_file(tmp_path):
     kinds, path = set(), tmp_path / "plan.yaml"
-    for seed in range(16):
+    for seed in range(28):
         draw = random.Random(seed)
         devices, frozen = draw.choice([2, 3, 4]), draw.choice([None, None, 2])
         plain = random_costs(seed, devices, 6, 16, group_size=2, room=(1.0, 5.0), host=(5, 5), train_layers=frozen)

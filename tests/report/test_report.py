@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from mpipe.cli import main
-from mpipe.planner.cost.predict import Forecast, predict
+from mpipe.planner.cost.predict import predict
 from mpipe.planner.plan import Plan
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planner.search.search import search
@@ -99,7 +99,7 @@ def test_samples_that_move_back_and_forth_are_mentioned_once_they_stay(tmp_path,
     plan = search(costs, Bindings(replicas=2))
     devices = SimpleNamespace(labels=["a", "b"], budgets=[1, 1])
     worker = SimpleNamespace(world=SimpleNamespace(rank=0), devices=devices)
-    with closing(RunLogger(worker, Forecast(plan, predict(plan, costs), costs), tmp_path, 0, 1000)) as logger:
+    with closing(RunLogger(worker, predict(plan, costs), tmp_path, 0, 1000)) as logger:
         for first, updates in [(20, 3), (12, 3), (18, 3), (24, 40), (10, 40)]:
             replicas = (replace(each, samples=count) for each, count in zip(plan.replicas, (first, 32 - first)))
             logger.rebalanced(Plan(tuple(replicas)), costs)

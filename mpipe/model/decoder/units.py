@@ -12,22 +12,11 @@ from torch import Tensor, nn
 
 from mpipe.hardware.device import Device
 from mpipe.hardware.kernels import Kernels
-from mpipe.model import (
-    Axis,
-    Boundary,
-    KeyValueCache,
-    Matrix,
-    MicroBatch,
-    ParallelGroup,
-    Share,
-    TensorSpec,
-    Unit,
-    UnitSpec,
-    Value,
-)
+from mpipe.model import KeyValueCache, MicroBatch, ParallelGroup, Unit, Value
 from mpipe.model.decoder.lora import adapters_of
 from mpipe.model.decoder.options import DecoderOptions
 from mpipe.model.decoder.positions import RotaryTable, sinusoids
+from mpipe.model.spec import Axis, Boundary, Matrix, Share, TensorSpec, UnitSpec
 from mpipe.ops.interface import Ops
 from mpipe.ops.linear import Adapter, Linear
 from mpipe.ops.residual import Mask

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
-from itertools import combinations
+from itertools import combinations, cycle
 from typing import NamedTuple
 
 from mpipe.config.settings import Precision
@@ -179,10 +179,8 @@ class Costs:
 
     def send_seconds(self, source: DeviceGroup, destination: DeviceGroup, size: int, boundary: Boundary) -> float:
         sent = math.ceil(len(destination) / len(source)) * self.sent_bytes(boundary, source[0].rank, size)
-        return max(
-            self.profile.link(source[index % len(source)].rank, shard.rank).seconds(sent)
-            for index, shard in enumerate(destination)
-        )
+        pairs = zip(cycle(source), destination)
+        return max(self.profile.link(sender.rank, receiver.rank).seconds(sent) for sender, receiver in pairs)
 
     def fixed_bytes(self, rank: int) -> int:
         device = self.profile.devices[rank]

@@ -5,13 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from mpipe.model import CostKey
-from mpipe.model.storage import DEVICE, FP32, TIERS, Place, Tier
+from mpipe.model.storage import DEVICE, FP32, PREFETCH_BUFFERS, TIERS, Place, Tier
 from mpipe.planner.cost.costs import Costs, State
 from mpipe.planner.cost.workload import StateBytes
 from mpipe.planner.plan import Plan, Replica, Shard, Stage
 from mpipe.planner.schedule import Op
-
-_PREFETCH_BUFFERS = 2
 
 
 @dataclass
@@ -68,7 +66,7 @@ class Footprint:
             if tiers.optimizer is tier:
                 optimizer += state.optimizer_bytes
         if tier is DEVICE and (streamed := self.states["streamed"]):
-            buffers = min(sum(count for _, count in streamed), _PREFETCH_BUFFERS)
+            buffers = min(sum(count for _, count in streamed), PREFETCH_BUFFERS)
             weights += buffers * max(state.weight_bytes for state, _ in streamed)
             gradients += buffers * max(state.gradient_bytes for state, _ in streamed)
         elif tier is not DEVICE and ((staged := self._owned("optimizer")) or self._owned("streamed")):

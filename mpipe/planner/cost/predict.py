@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mpipe.model.storage import DEVICE, HOST
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.footprint import Footprint, footprints, update_action_seconds
-from mpipe.planner.cost.simulate import Moment, Span, pipeline_seconds, pipeline_spans, replay_bytes, seconds_of_update
+from mpipe.planner.cost.simulate import Moment, Span, pipeline_seconds, replay_bytes, replay_seconds, seconds_of_update
 from mpipe.planner.cost.stages import compute_seconds, stage_bytes, stage_times
 from mpipe.planner.plan import Plan, Replica, Shard
 from mpipe.planner.schedule import Schedule
@@ -121,8 +121,9 @@ def predicted_spans(plan: Plan, costs: Costs) -> list[list[Span]]:
     by_rank: list[list[Span]] = [[] for _ in costs.profile.devices]
     for replica, samples in zip(plan.replicas, plan.split(costs.workload.samples)):
         fullness = _full_micro_batches(replica, samples) / max(replica.micro_batches(samples), 1)
-        schedule, times = Schedule.of(replica, costs.model), stage_times(replica, costs)
-        for span in pipeline_spans(schedule, times, replica.groups(samples)):
+        spans: list[Span] = []
+        replay_seconds(Schedule.of(replica, costs.model), stage_times(replica, costs), replica.groups(samples), spans)
+        for span in spans:
             for rank in replica.stages[span.stage].ranks:
                 by_rank[rank].append(span._replace(start=fullness * span.start, stop=fullness * span.stop))
     return by_rank

@@ -2,11 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mpipe.config.settings import Precision
 from mpipe.hardware.kernels import Kernels
+from mpipe.hardware.traits import Traits
 from mpipe.model import CostKey, UnitSpec
 from mpipe.model.storage import Place
 from mpipe.planner.plan import Shard
@@ -60,9 +61,6 @@ class HostCosts(NamedTuple):
     streamed_step_seconds: float
 
 
-UNMEASURED_HOST = HostCosts(1e10, 0.0, 0.0)
-
-
 @dataclass(frozen=True, eq=False)
 class DeviceProfile:
     label: str
@@ -87,6 +85,13 @@ class DeviceProfile:
     """How far one pass usually is from the typical one, as a share of it."""
     deferrals: Mapping[Probe, Deferral] = field(default_factory=dict)
     kernels: Kernels = field(default_factory=Kernels)
+
+    @staticmethod
+    def of(label: str, name: str, precision: Precision, budget: int, traits: Traits, machine: int) -> "DeviceProfile":
+        """Returns what is known of a device that can offload, before anything is measured."""
+        device = DeviceProfile(label, name, precision, budget, machine=machine, host=HostCosts(1e10, 0.0, 0.0))
+        sizes = replace(device, chunk_elements=traits.chunk_elements, alignment=traits.alignment)
+        return replace(sizes, is_cpu=traits.is_cpu, kernels=traits.kernels(precision))
 
     def step_seconds(self, place: Place) -> float:
         """Returns the time that the optimizer takes per parameter in a place."""

@@ -70,12 +70,6 @@ def busy_seconds(spans: Sequence[Span]) -> float:
     return sum(span.stop - span.start for span in spans)
 
 
-def pipeline_spans(schedule: Schedule, stages: Sequence[StageTimes], groups: int) -> list[Span]:
-    spans: list[Span] = []
-    replay_seconds(schedule, stages, groups, spans)
-    return spans
-
-
 @lru_cache(maxsize=256)  # A search changes one replica at a time.
 def pipeline_seconds(schedule: Schedule, stages: tuple[StageTimes, ...], groups: int) -> float:
     """Returns the time from the first forward pass to the last gradient."""
@@ -150,6 +144,8 @@ def replay_bytes(schedule: Schedule, own: Mapping[int, StageBytes], groups: int,
             kept = own[action.peer].arriving_input if op is _SEND_OUTPUT else own[action.peer].arriving_gradient
         elif op is _FORWARD:
             freed, during, kept = stage.arriving_input, stage.forward, stage.saved + stage.sent_output
+            if action.stage < schedule.frozen_stages and action.micro_batch:
+                freed += stage.saved  # A key/value cache takes the place of the last one.
         elif op is _BACKWARD:
             freed, during = stage.saved + stage.arriving_gradient, stage.backward
             kept = stage.deferred + stage.sent_gradient

@@ -146,10 +146,8 @@ class CutSearch:
         return children
 
     def replica(self, leaf: Branch) -> Replica:
-        template = self._template
         stages = tuple(table.stage(shards, start, stop) for shards, table, start, stop in leaf.placed)
-        overlap = template.overlap and len(stages) > 1
-        return replace(template, stages=stages, overlap=overlap)
+        return replace(self._template, stages=stages)
 
     def _table(self, chosen: int, later_stages: int) -> StageTable:
         ahead, count, template = (lead(later_stages, self._template.overlap), self._groups, self._template)

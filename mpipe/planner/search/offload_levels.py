@@ -1,44 +1,65 @@
 """For one rank, what each level of offload saves on its device and costs, for all runs at once."""
 
+from itertools import compress
 from typing import Literal
 
 import numpy as np
 
+from mpipe.model.storage import PREFETCH_BUFFERS
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.plan import DeviceGroup, Residency, Shard
 from mpipe.planner.search.runs import RangeMax, Runs, running
 
 Offload = Literal["auto", "none", "optimizer", "all"]
 _NEVER = np.iinfo(np.int64).min // 2
+# A unit is outsized if it is so many times larger than the smallest ones that make up a quarter of all.
+_OUTSIZED = 4
 
 
 class OffloadOrder:
-    """The levels of offload of each run, which come in three phases.
+    """The levels of offload of each run, which come in four phases that each take their units one after another.
 
-    First the units that can be streamed give up their optimizer state, one after another. Then the others do,
-    such as the large embedding, so that no more goes than must. Then the first ones are streamed.
+    The usual units give up their optimizer state, and then the others do, so that no more goes than must. Then the
+    usual ones are streamed. Last come any as large as an embedding, since the largest sizes both prefetch buffers.
     """
 
     def __init__(self, runs: Runs) -> None:
-        self.runs, self.can_stream = runs, np.array([unit.can_stream for unit in runs.units])
-        self.streamable, self.others = (runs.prefixes(tuple(each)) for each in (self.can_stream, ~self.can_stream))
-        self.all_optimizer = self.streamable.shape[1] + self.others.shape[1] - 1
+        sizes = np.array([sum(each.elements for each in unit.tensors) if unit.can_stream else 0 for unit in runs.units])
+        ordered = np.sort(sizes)
+        usual = (sizes > 0) & (sizes <= _OUTSIZED * ordered[np.searchsorted(ordered.cumsum(), sizes.sum() / 4)])
+        self.runs, self.in_phase = runs, np.stack([usual, ~usual, usual, (sizes > 0) & ~usual])
+        self.stops = [runs.prefixes(tuple(own.tolist())) for own in self.in_phase]
+        self._first_levels = running(np.array([stops.shape[1] for stops in self.stops]))
+        self.all_optimizer = self._first_levels[2] - 1
         """The last level of the second phase."""
-        self.largest_streamed = RangeMax(runs.starts[:, None], self.streamable, len(runs.units))
-        self.prefetch_buffers = np.minimum(self.sums(self.can_stream, self.streamable), 2)
-
-    def sums(self, values: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        sums = running(values)
-        return sums[stops] - sums[self.runs.starts, None]
+        self._largest = [RangeMax(runs.starts[:, None], stops, len(sizes)) for stops in self.stops[2:]]
+        self._buffers = np.minimum(self.streamed(np.ones_like(sizes)), PREFETCH_BUFFERS)
 
     def by_level(self, offloading: np.ndarray, streaming: np.ndarray) -> np.ndarray:
         """Sums, by [run, level], the values of the units whose optimizer state is offloaded and of those streamed."""
-        first = self.sums(offloading * self.can_stream, self.streamable)
-        second = first[:, -1:] + self.sums(offloading * ~self.can_stream, self.others)
-        return np.hstack([first, second, second[:, -1:] + self.sums(streaming * self.can_stream, self.streamable)])
+        return self._sums(0, [offloading, offloading, streaming, streaming])
 
-    def streamed_until(self, runs: np.ndarray, levels: np.ndarray | int) -> np.ndarray:
-        return self.streamable[runs, np.maximum(levels - self.all_optimizer - 1, 0)]
+    def streamed(self, values: np.ndarray) -> np.ndarray:
+        """Sums the values of the streamed units, for the levels of the last two phases."""
+        return self._sums(2, [values, values])
+
+    def prefetch_bytes(self, sizes: np.ndarray) -> np.ndarray:
+        """Returns the buffers' bytes for the same levels, given the units' weights and gradients."""
+        usual, outsized = (largest(sizes * own) for largest, own in zip(self._largest, self.in_phase[2:]))
+        return self._buffers * np.concatenate([usual, np.maximum(usual[..., -1:], outsized)], -1).sum(0)
+
+    def ends(self, runs: np.ndarray | int, levels: np.ndarray | int) -> list[np.ndarray]:
+        """Returns for each phase the position at which the units that it has taken end."""
+        phases = zip(self.stops, self._first_levels)
+        return [stops[runs, np.clip(levels - first, 0, stops.shape[1] - 1)] for stops, first in phases]
+
+    def _sums(self, first_phase: int, values: list[np.ndarray]) -> np.ndarray:
+        parts, so_far = [], np.zeros((len(self.runs), 1), np.int64)
+        for own, stops, each in zip(self.in_phase[first_phase:], self.stops[first_phase:], values):
+            sums = running(own * each)
+            parts.append(sums[stops] + (so_far - sums[self.runs.starts, None]))
+            so_far = parts[-1][:, -1:]
+        return np.hstack(parts)
 
 
 class OffloadLevels:
@@ -59,12 +80,11 @@ class OffloadLevels:
         states = np.array([costs.unit_state(group, shard, key, share) for key in runs.keys])[runs.key_of]
         weights, gradients, self._optimizer, _, owned = states.T
         moved, staged = order.by_level(self._optimizer, weights + gradients), order.by_level(owned, -owned)
-        third = slice(order.all_optimizer + 1, None)
-        streamed = staged[:, order.all_optimizer, None] - staged[:, third]
-        on_host = moved + (staged > 0) * (costs.staging_bytes(shard.rank) + costs.host_scratch_bytes(shard.rank))
-        on_host[:, third] += ((streamed > 0) & (staged[:, third] == 0)) * costs.host_scratch_bytes(shard.rank)
-        largest = order.largest_streamed(np.stack([weights, gradients]) * order.can_stream)
-        moved[:, third] -= order.prefetch_buffers * largest.sum(0)
+        streaming, updates_any = slice(order.all_optimizer + 1, None), order.by_level(owned, 0 * owned) > 0
+        on_host = (
+            moved + (staged > 0) * costs.staging_bytes(shard.rank) + updates_any * costs.host_scratch_bytes(shard.rank)
+        )
+        moved[:, streaming] -= order.prefetch_bytes(np.stack([weights, gradients]))
 
         levels = np.arange(moved.shape[1])
         bound = {"auto": levels, "none": 0, "optimizer": order.all_optimizer, "all": levels[-1]}
@@ -73,7 +93,7 @@ class OffloadLevels:
         """The bytes that leave the device. It is far below zero for a level that is not open."""
         resident = device.step_seconds("resident")
         self.extra_step_seconds = staged * (device.step_seconds("optimizer") - resident)
-        self.extra_step_seconds[:, third] += streamed * (device.step_seconds("streamed") - resident)
+        self.extra_step_seconds[:, streaming] += order.streamed(owned) * (device.step_seconds("streamed") - resident)
 
     def least_level(self, runs: np.ndarray, need: np.ndarray) -> np.ndarray:
         """Returns the first level that frees so many bytes, or else the one that frees most."""
@@ -82,14 +102,8 @@ class OffloadLevels:
 
     def residency(self, start: int, stop: int, level: int) -> Residency:
         order, runs = self.order, self.order.runs
-        run, width = runs.number[start, stop], order.streamable.shape[1]
-        columns = (min(level, width - 1), min(max(level - width, 0), order.others.shape[1] - 1))
-        ends = order.streamable[run, columns[0]], order.others[run, columns[1]], order.streamed_until(run, level)
-        first, second, third = (end + start - runs.starts[run] for end in ends)
-        streamed = frozenset(unit.name for unit in runs.units[start:third] if unit.can_stream)
-        offloaded = frozenset(
-            unit.name
-            for index, unit in enumerate(runs.units[start:stop], start)
-            if index < (first if unit.can_stream else second) and self._optimizer[index]
-        )
-        return Residency(offloaded - streamed, streamed)
+        run, names = runs.number[start, stop], runs.names[start:stop]
+        reaches = np.array(order.ends(run, level)) - runs.starts[run]
+        taken = order.in_phase[:, start:stop] & (np.arange(len(names)) < reaches[:, None])
+        offloaded, streamed = taken[:2].any(0) & (self._optimizer[start:stop] > 0), taken[2:].any(0)
+        return Residency(*(frozenset(compress(names, own)) for own in (offloaded & ~streamed, streamed)))

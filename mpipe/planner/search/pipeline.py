@@ -73,7 +73,7 @@ class PipelineSearch:
     ) -> Found | None:
         """Returns the best replica over any of the layouts' device groups.
 
-        It is the very best unless `effort` steps run out first. Some plan is found whenever one fits.
+        It is the very best unless `effort` steps run out first. Some plan is found whenever one fits the tables.
         """
         template = Replica((), samples=samples, state_share=state_share)
         sizes = [size for size in self._costs.profile.micro_batch_sizes if size <= samples]

@@ -128,11 +128,6 @@ def _deferring(replica: Replica, counts: dict[Ranks, int], costs: Costs) -> Repl
 
 def _may_defer(replica: Replica, ranks: Ranks, costs: Costs) -> bool:
     own = [stage for stage in replica.stages if stage.ranks == ranks]
-    measured = [
-        costs.deferral(shard, key, replica.micro_batch_size)
-        for stage in own
-        for key in costs.count(stage.units)
-        for shard in stage.shards
-        if costs.model.examples[key].can_defer
-    ]
+    keys = {key for stage in own for key in costs.count(stage.units) if costs.model.examples[key].can_defer}
+    measured = [costs.deferral(shard, key, replica.micro_batch_size) for key in keys for shard in own[0].shards]
     return all(map(replica.can_defer, own)) and bool(measured) and all(measured)

@@ -142,18 +142,9 @@ def check_bindings(bindings: Bindings, workload: Workload, devices: int) -> None
 
 def obeys(plan: Plan, bindings: Bindings, model: Model) -> bool:
     stages = [stage for replica in plan.replicas for stage in replica.stages]
-    recomputed = [
-        unit in stage.recompute
-        for stage in stages
-        for unit in stage.units
-        if model.units[unit].can_recompute and model.units[unit].runs_backward
-    ]
-    places = {
-        (stage.residency(shard).of(unit), model.units[unit].can_stream)
-        for stage in stages
-        for shard in stage.shards
-        for unit in stage.units
-    }
+    units = [(stage, model.units[name]) for stage in stages for name in stage.units]
+    recomputed = [unit.name in stage.recompute for stage, unit in units if unit.can_recompute and unit.runs_backward]
+    places = {(stage.residency(each).of(unit.name), unit.can_stream) for stage, unit in units for each in stage.shards}
     offloads = {
         "auto": True,
         "none": all(place == "resident" for place, _ in places),

@@ -126,11 +126,12 @@ class StageTable:
         by_key = [
             [sum(fetch(key, costs.size, costs.group_size, again)) for key in self._runs.keys] for again in (False, True)
         ]
-        plain, with_recompute = np.array(by_key)[:, self._runs.key_of] * order.can_stream
-        sums = running(np.vstack([plain, costs.in_class * (with_recompute - plain)]))
-        streamed = order.streamed_until(runs, levels)
-        ends = np.vstack([streamed, np.minimum(recomputed, streamed)])
-        return (np.take_along_axis(sums, ends, 1) - sums[:, starts]).sum(0)
+        plain, with_recompute = np.array(by_key)[:, self._runs.key_of]
+        values, stalls = np.vstack([plain, costs.in_class * (with_recompute - plain)]), np.zeros(len(runs))
+        for own, streamed in zip(order.in_phase[2:], order.ends(runs, levels)[2:]):
+            sums, ends = running(own * values), np.vstack([streamed, np.minimum(recomputed, streamed)])
+            stalls += (np.take_along_axis(sums, ends, 1) - sums[:, starts]).sum(0)
+        return stalls
 
     def _need(self, index: int, runs: np.ndarray, recomputed: np.ndarray) -> np.ndarray:
         """Returns a rank's bytes over budget once these units are recomputed."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from mpipe.hardware.device import Copies, CopyEvent, Device
 from mpipe.hardware.meter import on_host
 from mpipe.model import TensorSpec, Unit
-from mpipe.model.storage import Formats
+from mpipe.model.storage import PREFETCH_BUFFERS, Formats
 
 
 class _Visit(NamedTuple):
@@ -51,13 +51,12 @@ class Prefetcher:
         }
         self._homes = {name: Flat(*map(device.pinned, own, self._dtypes)) for name, own in lengths.items()}
         longest = list(zip(map(max, zip(*lengths.values())), self._dtypes))
-        self._buffers = [
-            _PrefetchBuffer(
-                Flat(*(torch.zeros(length, dtype=dtype, device=device.torch_device) for length, dtype in longest))
-            )
-            for _ in units[:2]
-        ]
-        self._buffer_of = {unit.name: self._buffers[index % 2] for index, unit in enumerate(units)}
+        flats = (
+            Flat(*(torch.zeros(length, dtype=dtype, device=device.torch_device) for length, dtype in longest))
+            for _ in units[:PREFETCH_BUFFERS]
+        )
+        self._buffers = list(map(_PrefetchBuffer, flats))
+        self._buffer_of = {unit.name: self._buffers[index % PREFETCH_BUFFERS] for index, unit in enumerate(units)}
         self._summed: set[str] = set()
 
     def views(self, unit: Unit, spec: TensorSpec, on_device: bool) -> tuple[Tensor, Tensor | None]:
