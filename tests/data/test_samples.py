@@ -75,7 +75,7 @@ def test_the_workload_is_what_the_data_holds_unless_the_data_is_set_aside():
     job = job_for(DATA_BIN, "tokens_per_sample=500")
     assert (job.workload.tokens_per_sample, job.workload.samples) == (231, 1)
     full = job.without_data().workload
-    assert (full.tokens_per_sample, full.samples, full.architecture) == (500, 16, job.architecture)
+    assert (full.tokens_per_sample, full.samples, full.model) == (500, 16, job.architecture)
 
 
 def test_context_in_plain_token_files(tmp_path):

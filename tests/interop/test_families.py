@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from mpipe.errors import UserError
 from mpipe.hardware.kernels import Kernels
 from mpipe.jobs.pretrained import pretrained_weights
-from mpipe.model import KeyValueCache, Share
+from mpipe.model import KeyValueCache, MicroBatch, Share
 from mpipe.model.decoder.lora import Merged, WithFreshAdapters
 from mpipe.model.decoder.options import Lora
 from tests.support import families
@@ -120,6 +120,7 @@ def test_only_the_last_blocks_or_their_adapters_learn(folders, name):
     }
 
 
+@torch.no_grad()
 def greedy(units, gather=lambda logits: [logits], steps=12):
     """The prompt goes in as chunks on both sides of the window's size."""
     cache, ids, scores = KeyValueCache(IDS.shape[1] + steps), IDS, []
@@ -127,7 +128,7 @@ def greedy(units, gather=lambda logits: [logits], steps=12):
     def step(x):
         tokens = x.shape[1]
         for unit in units:
-            x = unit.decode(x, cache)
+            x = unit.run(x, MicroBatch(None, 0, 0, decodes=True, cache=cache), None, training=False)
         cache.advance(tokens)
         return torch.cat(gather(x), 1)
 

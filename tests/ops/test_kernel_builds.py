@@ -30,7 +30,8 @@ def builds(tmp_path_factory):
 def launched_kernels():
     sources = (ast.parse(path.read_text()) for path in (ROOT / "mpipe" / "ops").glob("*.py"))
     calls = (node for source in sources for node in ast.walk(source) if isinstance(node, ast.Call))
-    return {call.args[0].value for call in calls if getattr(call.func, "id", "") == "launch"}
+    names = (call.args[0] for call in calls if getattr(call.func, "id", "").startswith("launch"))
+    return {name.value for name in names if isinstance(name, ast.Constant)}
 
 
 @pytest.mark.parametrize("target", TARGETS)
