@@ -10,7 +10,6 @@ from mpipe.utils.sizes import parse_bytes
 Precision = Literal["fp32", "fp16", "bf16"]
 KernelChoice = Literal["auto", "eager", "fused"]
 BreakMode = Literal["none", "complete", "complete_doc", "eos"]
-LoraTarget = Literal["q", "k", "v", "out", "gate", "up", "down"]
 
 OPTIMIZERS = {
     "adam": "mpipe.optim.adam:Adam",
@@ -116,8 +115,10 @@ class Model(Group):
     train_layers: Count | None = _setting(None, "Train only the last so many blocks, and freeze all the rest.")
     lora_rank: Natural = _setting(0, "Freeze the model and train LoRA adapters of this rank; 0 is off.")
     lora_alpha: Positive | None = _setting(None, "An adapter counts `lora_alpha / lora_rank` times. Unset: twice.")
-    lora_targets: Annotated[tuple[LoraTarget, ...], Listed, Field(min_length=1)] = _setting(
-        ("q", "k", "v", "out", "gate", "up", "down"), "The matrices that get adapters. Only a gated MLP has `gate`."
+    lora_dropout: Fraction = _setting(0.0, "Dropout on the input of each adapter, as in peft.")
+    lora_targets: Annotated[tuple[Text, ...], Listed, Field(min_length=1)] = _setting(
+        ("q", "k", "v", "out", "gate", "up", "down"),
+        "The matrices that get adapters. peft's names work too: `q_proj`, `all-linear`, `embed_tokens`, `lm_head`.",
     )
 
 
@@ -138,6 +139,12 @@ class Task(Group):
     tokens_per_sample: Count = _setting(1024, "Tokens that one sample predicts.")
     sample_break_mode: BreakMode = _setting(
         "none", "Where samples end: `none` (anywhere), `complete`, `complete_doc`, or `eos` (one line each)."
+    )
+    train_on: Literal["assistant", "last", "all"] = _setting(
+        "assistant", "The tokens of a conversation that count: every reply's, the `last` reply's, or `all`."
+    )
+    chat_template: Text | None = _setting(
+        None, "A file with a Jinja chat template, for a tokenizer that has none or to replace its own."
     )
     add_bos_token: bool = _setting(False, "Start every sample of fairseq's data with `<s>`.")
 

@@ -41,6 +41,11 @@ class Model(ABC):
         return Share()
 
     @property
+    def can_pack(self) -> bool:
+        """Its units keep the sequences of a packed micro-batch apart."""
+        return False
+
+    @property
     def usual_matrix(self) -> int:
         """The elements of a typical matrix, by which scratch buffers are sized."""
         return self.largest_tensor

@@ -41,6 +41,10 @@ class MicroBatch:
     decodes: bool = False
     """The last unit returns the next token's logits in place of a loss."""
     cache: KeyValueCache | None = None
+    lengths: tuple[int, ...] = ()
+    """The tokens in each sequence, without padding. Each has a row of its own, unless they are packed."""
+    is_packed: bool = False
+    """The sequences lie end to end in one row. None may see another, and each starts at position 0."""
 
 
 @dataclass(frozen=True)

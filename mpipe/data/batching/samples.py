@@ -108,7 +108,8 @@ class TokenBatch:
         return self._padded(self.samples.targets, IGNORED)
 
     def micro_batch(self, seed: int) -> MicroBatch:
-        return MicroBatch(self.inputs, self.target_count, seed, self.shape, self.targets)
+        lengths = tuple(map(self.samples.length, self.indices))
+        return MicroBatch(self.inputs, self.target_count, seed, self.shape, self.targets, lengths=lengths)
 
     def part(self, start: int, stop: int) -> "TokenBatch":
         return TokenBatch(self.samples, self.indices[start:stop])
