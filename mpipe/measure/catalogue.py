@@ -44,7 +44,8 @@ def traits_of(card: Card, choice: KernelChoice = "auto") -> Traits:
     if traits.triton_obstacle or choice == "eager":
         return traits
     fused: frozenset[Kernel] = frozenset([*TRITON_KERNELS, "fp32_accumulation"])
-    return replace(traits, fused=fused.union(["flash_window"]) if traits.has_flash else fused)
+    attention: list[Kernel] = ["flash_window", "flash_varlen"] if traits.has_flash else ["efficient_varlen"]
+    return replace(traits, fused=fused.union(attention))
 
 
 def arithmetic_seconds(call: Call, card: Card, precision: Precision) -> float:

@@ -54,6 +54,8 @@ class Cases:
             "fp32_accumulation": self._accumulation,
             "flash_window": partial(self._attention, window=self._length // 4),
             "cudnn_attention": partial(self._attention, window=None),
+            "flash_varlen": partial(self._packed_attention, None, self._length // 4),
+            "efficient_varlen": partial(self._packed_attention, None),
         }
         return makers[kernel]()
 
@@ -172,3 +174,15 @@ class Cases:
             return tuple(ops.attention(query, key, value, window, 0.0, None) for query, key, value in both)
 
         return self._differentiated(forward, [self._random(4, self._length, 25, 3, 64), *grouped], [])
+
+    def _packed_attention(self, *windows: int | None) -> Case:
+        """Takes sequences as unlike as conversations, and enough short ones that they need a second call."""
+        lengths = [max(self._length // part - 1, 1) for part in (1, 3, 2, 5, 2, 4, *range(6, 16), self._length)]
+        grouped = [self._random(1, sum(lengths), heads, 128) for heads in (16, 4, 4)]
+
+        def forward(ops: Ops, packed: Tensor, *own: Tensor) -> tuple[Tensor, ...]:
+            views = ops.split_heads(packed, None, None)
+            both = zip((views, [each.to(views[0].dtype) for each in own]), (windows[0], windows[-1]))
+            return tuple(ops.attention(q, k, v, window, 0.0, None, lengths) for (q, k, v), window in both)
+
+        return self._differentiated(forward, [self._random(1, sum(lengths), 12, 3, 64), *grouped], [])

@@ -110,7 +110,9 @@ def _candidates(device: Device, precision: Precision, obstacle: str | None) -> I
     if not device.traits.is_cpu and precision != "fp32" and not kernels.widen:
         yield "fp32_accumulation"
     if kernels.flash:
-        yield from ("flash_window", "cudnn_attention")
+        yield from ("flash_window", "cudnn_attention", "flash_varlen")
+    elif not device.traits.is_cpu:
+        yield "efficient_varlen"
 
 
 def _remembered(device: Device, precision: Precision, kernel: Kernel, eager: Kernels) -> Trial:

@@ -27,6 +27,8 @@ _ATTENTION_PRODUCTS = {
     _aten._scaled_dot_product_flash_attention_for_cpu_backward: 5,
     _aten._flash_attention_forward: 2,
     _aten._flash_attention_backward: 5,
+    _aten._efficient_attention_forward: 2,
+    _aten._efficient_attention_backward: 5,
 }
 _FREE = (_aten.empty, _aten.empty_like, _aten.new_empty, _aten.new_empty_strided, _aten._unsafe_view)
 _BY_INDEX = (_aten.index_select, _aten.index_add_, _aten.gather, _aten.scatter_add_)
@@ -123,8 +125,9 @@ def _bytes(tensors: Sequence[Tensor]) -> int:
 def _attention_flops(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> float:
     """Counts two operations for each multiply-add, on the scores that the kernel does not skip."""
     given = dict(zip((argument.name for argument in operator._schema.arguments), args)) | kwargs
-    if "window_size_left" in given:
-        keys, reach = given["key"].shape[1], given["window_size_left"] + 1
+    if longest := given.get("max_k") or given.get("max_seqlen_k"):  # Traced sequences all have the full length.
+        left = given.get("window_size_left")
+        keys, reach = longest, longest if left is None else min(left + 1, longest)
         seen = reach - reach**2 / (2 * keys)
     else:
         seen = given["key"].shape[2] / (2 if given.get("is_causal") else 1)

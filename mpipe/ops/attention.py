@@ -1,5 +1,6 @@
 """Computes causal attention, in the forms that keep to torch's fused kernels on every card."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mpipe.hardware.kernels import Kernels
+from mpipe.ops.varlen import Efficient, Flash, varlen_attention
 from mpipe.ops.window import banded_attention
 
 # cuDNN builds a plan for each new shape, which takes longer than the pass itself. So it gets round lengths only.
@@ -15,9 +17,21 @@ _CUDNN_LENGTH_MULTIPLE, _CUDNN_WIDEST_HEAD = 256, 128
 
 
 def causal_attention(
-    query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float, scale: float | None, kernels: Kernels
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+    kernels: Kernels,
+    lengths: Sequence[int] | None = None,
 ) -> Tensor:
-    """Maps [samples, length, heads, size] to [samples, length, features]. The queries are those of the last keys."""
+    """Maps [samples, length, heads, size] to [samples, length, features]. The queries are those of the last keys.
+
+    With `lengths`, there is one sample, which holds sequences of those lengths that do not see each other.
+    """
+    if lengths:
+        return _packed_attention(query, key, value, window, dropout, scale, kernels, lengths).flatten(2)
     (samples, queries, query_heads, size), (_, keys, kv_heads, _) = query.shape, key.shape
     is_plain = queries == (reach := min(window or keys, keys)) == keys
     backends = attention_backends(queries if is_plain else None, size, dropout, kernels)
@@ -32,14 +46,47 @@ def causal_attention(
             heads = (query.reshape(samples, kv_heads, -1, size), key.transpose(1, 2), value.transpose(1, 2))
             return F.scaled_dot_product_attention(*heads, dropout_p=dropout, scale=scale).reshape(samples, 1, -1)
         if query_heads > kv_heads and not (has_flash and is_plain):
-            # Without FlashAttention, `enable_gqa` would silently select the quadratic kernel.
-            key, value = (x.repeat_interleave(query_heads // kv_heads, 2) for x in (key, value))
+            key, value = _repeated(query_heads, key, value)
         if not is_plain:
             return banded_attention(query, key, value, reach, dropout, scale).flatten(2)
         heads = (query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
         is_grouped = key.shape != query.shape
         mixed = F.scaled_dot_product_attention(*heads, None, dropout, True, scale=scale, enable_gqa=is_grouped)
         return mixed.transpose(1, 2).flatten(2)
+
+
+def _packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+    kernels: Kernels,
+    lengths: Sequence[int],
+) -> Tensor:
+    """Takes the same way for any lengths, even a single one, so that full-length sequences bound the memory."""
+    samples, tokens, heads, size = query.shape
+    if (samples, tokens, key.shape[1]) != (1, sum(lengths), tokens):
+        raise ValueError(f"Sequences of {sum(lengths)} tokens in all do not fill a batch of {samples} by {tokens}.")
+    window = window if window and window < tokens else None
+    backends = attention_backends(None, size, dropout, kernels)
+    has_flash = SDPBackend.FLASH_ATTENTION in backends and value.shape[3] == size
+    # No trial can check a kernel's dropout, since each form draws other masks.
+    suits_varlen = not dropout and size % 8 == 0 and value.shape[3] == size
+    if suits_varlen and has_flash and "flash_varlen" in kernels.fused:
+        return varlen_attention(query, key, value, lengths, Flash(scale, window))
+    if window or not has_flash:
+        key, value = _repeated(heads, key, value)
+    if suits_varlen and not (window or has_flash) and "efficient_varlen" in kernels.fused:
+        return varlen_attention(query, key, value, lengths, Efficient(scale))
+    with sdpa_kernel(backends, set_priority=True) if kernels.flash and query.is_cuda else nullcontext():
+        return banded_attention(query, key, value, window, dropout, scale, lengths)
+
+
+def _repeated(heads: int, *tensors: Tensor) -> list[Tensor]:
+    """Repeats grouped heads. Without FlashAttention, `enable_gqa` would silently select the quadratic kernel."""
+    return [x if x.shape[2] == heads else x.repeat_interleave(heads // x.shape[2], 2) for x in tensors]
 
 
 def attention_backends(length: int | None, size: int, dropout: float, kernels: Kernels) -> list[SDPBackend]:

@@ -38,14 +38,23 @@ class Ops:
         """Applies the activation. `bias` is that of the linear layer that made `x`, and gets its gradient here."""
         return Activation.apply(x, bias, name, self._kernels)
 
-    def split_heads(self, x: Tensor, bias: Tensor | None, table: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def split_heads(
+        self, x: Tensor, bias: Tensor | None, table: Tensor | None, positions: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns queries, keys and values in the type that attention computes in. `SplitHeads` has the shapes."""
-        return SplitHeads.apply(x.float() if self._kernels.widen else x, bias, table, self._kernels)
+        return SplitHeads.apply(x.float() if self._kernels.widen else x, bias, table, positions, self._kernels)
 
     def attention(
-        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float, scale: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        dropout: float,
+        scale: float | None,
+        lengths: Sequence[int] | None = None,
     ) -> Tensor:
-        return causal_attention(query, key, value, window, dropout, scale, self._kernels)
+        return causal_attention(query, key, value, window, dropout, scale, self._kernels, lengths)
 
     def dropout(self, x: Tensor, mask: Mask) -> Tensor:
         return x if mask.kept is None else Dropout.apply(x, mask)

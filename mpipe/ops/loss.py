@@ -1,13 +1,15 @@
 """Computes the output projection and cross entropy in one pass over chunks of tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from mpipe.hardware.kernels import Kernels
+from mpipe.hardware.meter import on_host
 from mpipe.ops.gradients import gradient_of
 from mpipe.ops.launch import blocks, launch
 from mpipe.ops.products import accumulate, matmul_nn, matmul_nt
@@ -23,6 +25,23 @@ class AllReduce(Protocol):
     def max_(self, values: Tensor) -> None: ...
 
 
+class Counted(NamedTuple):
+    """Holds the targets that are not masked. Only their rows need logits."""
+
+    targets: Tensor
+    rows: Tensor | None = None
+    """None: there is a target for every row, and a masked one is computed like the rest."""
+
+    @staticmethod
+    def of(read: Callable[[], Tensor], upload: Callable[[Tensor], Tensor]) -> "Counted":
+        """Picks them on the host, so that nothing waits for the device."""
+        with on_host():
+            targets = read().flatten()
+            rows = (targets >= 0).nonzero()[:, 0]
+            both = torch.stack([targets[rows], rows])
+        return Counted(*upload(both))
+
+
 @dataclass(frozen=True)
 class ChunkedLoss:
     """Computes summed cross entropy in nats. Negative targets are ignored. One chunk's logits exist at a time."""
@@ -32,17 +51,31 @@ class ChunkedLoss:
     kernels: Kernels
     group: AllReduce
 
-    def __call__(self, x: Tensor, targets: Tensor, loss_scale: float) -> Tensor:
+    def __call__(self, x: Tensor, targets: Tensor | Counted, loss_scale: float) -> Tensor:
         """Returns the loss. With gradients on, its `backward()` yields those of `loss_scale` times the loss."""
+        targets = Counted(targets.flatten()) if isinstance(targets, Tensor) else targets
         if torch.is_grad_enabled():
             return _LossWithGradient.apply(x, self, targets, loss_scale, self.weight)
         return self.over_chunks(x, targets, None, loss_scale)
 
-    def over_chunks(self, x: Tensor, targets: Tensor, grad_x: Tensor | None, loss_scale: float) -> Tensor:
+    def over_chunks(self, x: Tensor, counted: Counted, grad_x: Tensor | None, loss_scale: float) -> Tensor:
+        (targets, rows), size = counted, self.kernels.loss_chunk
         total = x.new_zeros((), dtype=torch.float32)
-        for start in range(0, len(x), self.kernels.loss_chunk):
-            rows = slice(start, start + self.kernels.loss_chunk)
-            total += self._chunk(x[rows], targets[rows], None if grad_x is None else grad_x[rows], loss_scale)
+        chunks = [slice(start, start + size) for start in range(0, len(targets), size)]
+        # It is made even if no row is skipped, since that is the case which the planner measures.
+        gathered = x.new_empty(2, 0 if rows is None else min(size, len(x)), x.shape[1])
+        if rows is None or len(rows) == len(x):
+            for own in chunks:
+                total += self._chunk(x[own], targets[own], None if grad_x is None else grad_x[own], loss_scale)
+            return total
+        if grad_x is not None:
+            grad_x.zero_()
+        for own in chunks:
+            own_x, own_grad = gathered[:, : len(rows[own])]
+            torch.index_select(x, 0, rows[own], out=own_x)
+            total += self._chunk(own_x, targets[own], None if grad_x is None else own_grad, loss_scale)
+            if grad_x is not None:
+                grad_x.index_copy_(0, rows[own], own_grad)
         return total
 
     def _chunk(self, x: Tensor, targets: Tensor, grad_x: Tensor | None, loss_scale: float) -> Tensor:
@@ -66,7 +99,7 @@ class _LossWithGradient(Function):
     """Takes both gradients while each chunk's logits are at hand, so they are neither kept nor redone."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: ChunkedLoss, targets: Tensor, loss_scale: float, _: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, loss: ChunkedLoss, targets: Counted, loss_scale: float, _: Tensor) -> Tensor:
         grad_x = torch.empty_like(x)
         ctx.save_for_backward(grad_x)
         return loss.over_chunks(x, targets, grad_x, loss_scale)

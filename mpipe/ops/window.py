@@ -1,7 +1,8 @@
-"""Computes sliding-window attention on any device, a block of queries at a time, so that time and memory are linear."""
+"""Computes windowed or packed attention on any device, a block of queries at a time, in linear time and memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -15,25 +16,43 @@ _MASK_ALIGNMENT = 16
 # A smaller block wastes launches, and a larger one computes more scores outside the window.
 _LEAST_BLOCK, _MOST_BLOCK = 256, 1024
 _Saved = list[Tensor | Callable[[], Tensor]]
+_Slices = tuple[slice, slice, slice]
+"""These run along the length of the queries, keys and values."""
 
 
 class _Block(NamedTuple):
-    slices: tuple[slice, slice, slice]
-    """These run along the length of the queries, keys and values."""
+    slices: _Slices
     inputs: list[Tensor]
     output: GradientEdge
 
 
 def banded_attention(
-    query: Tensor, key: Tensor, value: Tensor, reach: int, dropout: float, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    reach: int | None,
+    dropout: float,
+    scale: float | None,
+    lengths: Sequence[int] = (),
 ) -> Tensor:
-    """Lets each query attend to `reach` keys, its own included. All tensors are [samples, length, heads, size]."""
+    """Lets each query attend to `reach` keys, its own included. All tensors are [samples, length, heads, size].
+
+    With `lengths`, no block and no query reaches beyond its own sequence.
+    """
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     attention = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
-    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # They cannot follow the blocks' own graphs.
-        mask = _band(query.shape[1], key.shape[1], reach, query.dtype, query.device)
+    if query.shape[2] != key.shape[2]:
+        attention = partial(attention, enable_gqa=True)
+    queries, keys = query.shape[1], key.shape[1]
+    if lengths:
+        starts = accumulate(lengths, initial=0)
+        blocks = [each for start, own in zip(starts, lengths) for each in _block_slices(own, own, reach, start)]
+    elif torch.jit.is_tracing() or torch.compiler.is_compiling():  # They cannot follow the blocks' own graphs.
+        mask = _band(queries, keys, reach or keys, query.dtype, query.device)
         return attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask).transpose(1, 2)
-    return _Banded.apply(query, key, value, reach, attention, trains)
+    else:
+        blocks = list(_block_slices(queries, keys, reach, 0))
+    return _Banded.apply(query, key, value, blocks, reach or keys, attention, trains)
 
 
 class _Banded(Function):
@@ -41,12 +60,21 @@ class _Banded(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, reach: int, attention: Callable[..., Tensor], trains: bool
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        blocks: list[_Slices],
+        reach: int,
+        attention: partial[Tensor],
+        trains: bool,
     ) -> Tensor:
-        result, ctx.blocks, ctx.shapes = query.new_empty(query.shape), [], (query.shape, key.shape, value.shape)
-        for slices in _block_slices(query.shape[1], key.shape[1], reach):
+        ctx.blocks, ctx.shapes = [], (query.shape, key.shape, value.shape)
+        result = query.new_empty(*query.shape[:3], value.shape[3])
+        statistics = query.new_empty(*query.shape[:2], query.shape[2] * trains, dtype=torch.float32)
+        for slices in blocks:
             inputs = [x.detach()[:, own].requires_grad_(trains) for x, own in zip((query, key, value), slices)]
-            if edge := _attend(inputs, reach, attention, result.data[:, slices[0]]):
+            if edge := _attend(inputs, reach, attention, result.data[:, slices[0]], statistics[:, slices[0]]):
                 ctx.blocks.append(_Block(slices, inputs, edge))
         return result
 
@@ -59,23 +87,28 @@ class _Banded(Function):
             parts = torch.autograd.grad([edge], inputs, own, retain_graph=keeps_graph)
             for total, rows, part in zip(totals, slices, parts):
                 total[:, rows].add_(part)
+            del parts, part
         if not keeps_graph:
             del ctx.blocks
-        return *totals, None, None, None
+        return *totals, None, None, None, None
 
 
-def _block_slices(queries: int, keys: int, reach: int) -> Iterator[tuple[slice, slice, slice]]:
-    step, earlier = min(max(reach, _LEAST_BLOCK), _MOST_BLOCK), keys - queries
+def _block_slices(queries: int, keys: int, reach: int | None, first: int) -> Iterator[_Slices]:
+    """Cuts one sequence, which starts at row `first`. With no window it stays whole."""
+    step, earlier = min(max(reach, _LEAST_BLOCK), _MOST_BLOCK) if reach else queries, keys - queries
     for start in range(0, queries, step):
         stop = min(start + step, queries)
-        seen = slice(max(earlier + start + 1 - reach, 0), earlier + stop)
-        yield slice(start, stop), seen, seen
+        seen = slice(first + max(earlier + start + 1 - (reach or keys), 0), first + earlier + stop)
+        yield slice(first + start, first + stop), seen, seen
 
 
-def _attend(inputs: list[Tensor], reach: int, attention: Callable[..., Tensor], out: Tensor) -> GradientEdge | None:
+def _attend(
+    inputs: list[Tensor], reach: int, attention: partial[Tensor], out: Tensor, statistics: Tensor
+) -> GradientEdge | None:
     """Writes one block's result to `out`. Its graph keeps no mask and no second copy of the result.
 
-    So a local layer holds no more than a global one.
+    A fused kernel's log-sum-exp, which CUDA pads, moves to `statistics`. So a local layer holds no more than a global
+    one, and many short sequences no more than a few long ones.
     """
     query, key, _ = inputs
     make_mask = partial(_band, query.shape[1], key.shape[1], reach, query.dtype, query.device)
@@ -92,6 +125,7 @@ def _attend(inputs: list[Tensor], reach: int, attention: Callable[..., Tensor], 
     with torch.set_grad_enabled(query.requires_grad), saved_tensors_hooks(pack, unpack):
         mixed = attention(*(x.transpose(1, 2) for x in inputs), mask, is_causal=mask is None)
     out.copy_(mixed.transpose(1, 2))
+    is_fused = mixed.grad_fn is not None and mixed.grad_fn.name().startswith("ScaledDotProduct")
     while saved:
         box = saved.pop()
         tensor = unpack(box)
@@ -100,6 +134,10 @@ def _attend(inputs: list[Tensor], reach: int, attention: Callable[..., Tensor], 
             box[0] = partial(_remade, make_mask, *layout)
         elif storage is mixed.untyped_storage() and tensor.shape == mixed.shape:
             box[0] = partial(_copied, out.transpose(1, 2), *layout)
+        elif is_fused and tensor.dim() == 3 and tensor.dtype == torch.float32:
+            box[0] = partial(_padded, statistics.transpose(1, 2).copy_(tensor[:, :, : out.shape[1]]), *layout)
+        elif is_fused and not tensor.is_floating_point() and not attention.keywords["dropout_p"]:  # An unused seed.
+            box[0] = partial(torch.empty, tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return get_gradient_edge(mixed) if query.requires_grad else None
 
 
@@ -110,6 +148,15 @@ def _remade(make: Callable[[], Tensor], shape: torch.Size, stride: tuple[int, ..
 def _copied(source: Tensor, shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
     """Returns a copy with the strides that a kernel's forward pass chose, which its backward pass counts on."""
     return source.new_empty_strided(shape, stride).copy_(source)
+
+
+def _padded(statistics: Tensor, shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
+    """Returns them as the kernel left them, with infinities after the last query."""
+    result, queries = statistics.new_empty_strided(shape, stride), statistics.shape[2]
+    result[:, :, :queries] = statistics
+    if queries < shape[2]:
+        result[:, :, queries:] = torch.inf
+    return result
 
 
 def _band(queries: int, keys: int, reach: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -43,6 +43,10 @@ class Architecture(DecoderOptions, Model):
         return Share(range(self.kv_heads), range(self.ffn_dim), range(self.vocab_size))
 
     @property
+    def can_pack(self) -> bool:
+        return True
+
+    @property
     def usual_matrix(self) -> int:
         return self.dim * self.ffn_dim
 

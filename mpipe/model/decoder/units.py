@@ -19,6 +19,8 @@ from mpipe.model.decoder.positions import RotaryTable, sinusoids
 from mpipe.model.spec import Axis, Boundary, Matrix, Share, TensorSpec, UnitSpec
 from mpipe.ops.interface import Ops
 from mpipe.ops.linear import Adapter, Linear
+from mpipe.ops.loss import Counted
+from mpipe.ops.packing import positions
 from mpipe.ops.residual import Mask
 from mpipe.utils.seeds import derive_seed
 
@@ -56,6 +58,10 @@ class DecoderUnit(nn.Module, Unit):
     def _run(self, x: Tensor, micro_batch: MicroBatch, device: Device) -> Tensor:
         # Tensor-parallel ranks differ by their shares, since each drops attention to heads of its own.
         device.generator.manual_seed(derive_seed(micro_batch.seed, self.name, self.part.start))
+        return self.packed(x, micro_batch.lengths) if micro_batch.is_packed else self(x)
+
+    def packed(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
+        """Runs one row of sequences. A unit that mixes tokens or knows their positions overrides it."""
         return self(x)
 
     def decode(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
@@ -88,21 +94,26 @@ class Embedding(DecoderUnit):
         drops = options.dropout > 0
         return UnitSpec(name, name, tuple(tensors), output=Boundary(dim), axis="vocab", shares_dropout=drops)
 
-    def forward(self, ids: Tensor, start: int = 0) -> Tensor:
-        """Embeds tokens that `start` others came before."""
+    def forward(self, ids: Tensor, start: int = 0, lengths: Sequence[int] = ()) -> Tensor:
+        """Embeds tokens that `start` others came before, or packed sequences of these lengths."""
         options = self.options
         hidden = self._look_up(ids.flatten()).unflatten(0, ids.shape)
         if options.scale_embedding:
             hidden = hidden * math.sqrt(options.dim)
-        rows = torch.arange(ids.shape[1], device=ids.device) + (options.first_position + start)
-        if options.learned_positions:
-            hidden = hidden + self.ops.lookup(rows, self.positions)
-        elif not options.rotary:
-            hidden = hidden + sinusoids(rows, options.dim).to(hidden.dtype)
+        if options.learned_positions or not options.rotary:
+            rows = positions(lengths, ids.device) if lengths else torch.arange(ids.shape[1], device=ids.device)
+            hidden = hidden + self._positions(rows + (options.first_position + start)).to(hidden.dtype)
         return self.ops.dropout(hidden, self.dropout_mask(hidden, options.dropout, self.group))
 
     def decode(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
         return self(x, cache.position if cache else 0)
+
+    def packed(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
+        return self(x, 0, lengths)
+
+    def _positions(self, rows: Tensor) -> Tensor:
+        options = self.options
+        return self.ops.lookup(rows, self.positions) if options.learned_positions else sinusoids(rows, options.dim)
 
     def _look_up(self, ids: Tensor) -> Tensor:
         if len(self.part) == self.options.vocab_size:
@@ -197,23 +208,29 @@ class Attention(_HalfBlock):
     def window(self) -> int | None:
         return self.options.window(int(self.name.partition(".")[2]))
 
-    def mix(self, x: Tensor) -> Tensor:
-        return self.attend(*self.split_heads(x, 0)).to(x.dtype)
+    def mix(self, x: Tensor, lengths: Sequence[int] = ()) -> Tensor:
+        return self.attend(*self.split_heads(x, 0, lengths), lengths).to(x.dtype)
+
+    def packed(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
+        return self(x, partial(self.mix, lengths=lengths))
 
     def decode(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
         return self(x, partial(self._attend_to_past, cache) if cache else None)
 
-    def split_heads(self, x: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
+    def split_heads(self, x: Tensor, start: int, lengths: Sequence[int] = ()) -> tuple[Tensor, Tensor, Tensor]:
         """Returns queries, keys and values as [samples, length, heads, head size], for the positions from `start`."""
         if self.options.rotary and self.rotary_table is None:
             self.rotary_table = RotaryTable(self.options.rotary, self.options.head_dim)
-        table = self.rotary_table.between(start, start + x.shape[1], x.device) if self.rotary_table else None
+        stop = start + max(lengths, default=x.shape[1])
+        table = self.rotary_table.between(start, stop, x.device) if self.rotary_table else None
+        rows = positions(lengths, x.device) if lengths and self.rotary_table else None
         by_head = x.unflatten(2, (len(self.part), self.options.queries_per_head + 2, -1))
-        return self.ops.split_heads(by_head, self.optional("in_bias"), table)
+        return self.ops.split_heads(by_head, self.optional("in_bias"), table, rows)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int] = ()) -> Tensor:
         rate = self.options.attention_dropout if self.training else 0.0
-        return self.ops.attention(query, key, value, self.window, rate, None if self.options.scale_scores else 1.0)
+        scale = None if self.options.scale_scores else 1.0
+        return self.ops.attention(query, key, value, self.window, rate, scale, lengths)
 
     def _attend_to_past(self, cache: KeyValueCache, x: Tensor) -> Tensor:
         query, key, value = self.split_heads(x, cache.position)
@@ -246,13 +263,13 @@ class Head(_NormedUnit):
         weight = TensorSpec(TOKEN_TABLE if options.tied else f"{name}.weight", "weight", shape, 1, is_vocabulary=True)
         return UnitSpec(name, name, (*norm, weight), Boundary(options.dim), axis="vocab", chunks_loss=True)
 
-    def forward(self, hidden: Tensor, targets: Tensor, loss_scale: float = 1.0) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor | Counted, loss_scale: float = 1.0) -> Tensor:
         x, _ = self.share_input(hidden, self.options.final_norm)
-        return self.ops.loss(self.weight, self.part, self.group)(x, targets.flatten(), loss_scale)
+        return self.ops.loss(self.weight, self.part, self.group)(x, targets, loss_scale)
 
     def _run(self, x: Tensor, micro_batch: MicroBatch, device: Device) -> Tensor:
         assert micro_batch.targets
-        return self(x, device.upload(micro_batch.targets()), micro_batch.loss_scale)
+        return self(x, Counted.of(micro_batch.targets, device.upload), micro_batch.loss_scale)
 
     def decode(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
         return self.logits(x[:, -1:])[:, 0]

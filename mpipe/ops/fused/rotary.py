@@ -13,6 +13,7 @@ def rotate(
     key: tl.tensor,
     value: tl.tensor,
     table: tl.tensor,
+    positions: tl.tensor,
     sums: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
@@ -48,7 +49,11 @@ def rotate(
         low, high = load(source, in_low), load(source + HALF, in_high)
         if table is not None:  # noqa: SIM102, since only the outer test is decided when compiling.
             if within <= QUERIES:
-                angles = table + (row.to(tl.uint32) % length.to(tl.uint32)).to(tl.int64) * SIZE + column[None, :]
+                if positions is None:
+                    position = (row.to(tl.uint32) % length.to(tl.uint32)).to(tl.int64)
+                else:
+                    position = tl.load(positions + row, row < rows, other=0)
+                angles = table + position * SIZE + column[None, :]
                 cos, sin = load(angles, in_low), load(angles + HALF, in_low) * (-1.0 if BACKWARD else 1.0)
                 low, high = low * cos - high * sin, high * cos + low * sin
         store(result, low, in_low)
