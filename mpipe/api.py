@@ -68,12 +68,21 @@ def fit(
     return fit_in_script(Ingredients(layers, loss, data, valid, collate, largest, shuffle, drop_last), checked)
 
 
-def load(checkpoint: str | os.PathLike[str], layers: LayerList | None = None) -> nn.Module:
-    """Returns the model on the CPU, in fp32 and evaluation mode. A run of `fit` needs `layers`, which are copied."""
+def load(
+    checkpoint: str | os.PathLike[str],
+    layers: LayerList | None = None,
+    *,
+    finetune_from_model: str | os.PathLike[str] | None = None,
+) -> nn.Module:
+    """Returns the model on the CPU, in fp32 and evaluation mode. A run of `fit` needs `layers`, which are copied.
+
+    `finetune_from_model` says where the base of a LoRA run is, if it has moved.
+    """
     name = os.fspath(checkpoint)
     if layers is None:
         architecture = pretrained_architecture(name)
-        return LanguageModel(architecture, pretrained_weights(name, architecture)).eval()
+        moved_base = None if finetune_from_model is None else os.fspath(finetune_from_model)
+        return LanguageModel(architecture, pretrained_weights(name, architecture, moved_base=moved_base)).eval()
     with generators_restored():
         source = Layers(layers, seed=0)
         stored, specs, tensors = stored_layers(name, source.model), source.model.tensors, {}

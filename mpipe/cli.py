@@ -18,7 +18,7 @@ _ARGUMENTS = {
     "prepare": ("recipe", "out"),
     "eval": ("checkpoint",),
     "generate": ("checkpoint", "prompt"),
-    "export": ("checkpoint", "out", "dtype"),
+    "export": ("checkpoint", "out", "dtype", "adapter"),
     "doctor": ("recipe",),
 }
 _FLAGS = {"plan": ("--json", "--longest"), "eval": ("--json",)}
@@ -34,6 +34,7 @@ mpipe trains Megatron-style language models across mismatched devices.
   mpipe eval checkpoint=X data=D [--json]           loss and perplexity
   mpipe generate checkpoint=X prompt=TEXT           sample text
   mpipe export checkpoint=X out=DIR [dtype=bf16]    write a folder that transformers loads
+  mpipe export ... adapter=true                     write a LoRA run's adapters for peft
   mpipe doctor [recipe=NAME] [devices=...]          check the devices, the torch build and every link
 
   mpipe train recipe=tiny devices=cpu@64MiB,cpu@32MiB

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mpipe.checkpoint.manifest import MANIFEST_FILE, Manifest, StoredTensor, read_manifest
+from mpipe.checkpoint.reference import BaseReference
 from mpipe.checkpoint.retention import DIVERGED, Saved, by_merit, kept_updates, last_good
 from mpipe.checkpoint.slices import Written
 from mpipe.config.settings import Checkpoint
@@ -42,9 +43,7 @@ class CheckpointDirectory:
         """Describes the slices, which are already on the disk, and gives the folder its name."""
         final = self._path(manifest.update)
         building = _unfinished(final)
-        tensors = {
-            name: StoredTensor(shape=spec.shape, slices={}) for name, spec in manifest.architecture.tensors.items()
-        }
+        tensors = {spec.name: StoredTensor(shape=spec.shape, slices={}) for spec in manifest.held}
         for name, part, entry in written:
             tensors[name].slices.setdefault(part, []).append(entry)
         checksums = {name: zlib.crc32(content) for name, content in (tokenizer.files if tokenizer else {}).items()}
@@ -67,6 +66,14 @@ class CheckpointDirectory:
         path = self._path(update)
         write_atomically(path / MANIFEST_FILE, read_manifest(path).model_copy(update=changes).to_json())
         self._known.pop(path, None)
+
+    def relocate_base(self, reference: BaseReference) -> None:
+        """Tells the checkpoints that refer to this same base where it is now."""
+        for path in self.checkpoints():
+            with suppress(UserError, OSError):
+                old = (manifest := read_manifest(path)).reference
+                if old and old != reference and old.checksums == reference.checksums:
+                    self.amend(manifest.update, {"reference": reference})
 
     def check_writable(self) -> None:
         """Checks the folder if it is there. If not, it will be made in the run's, which is known to be writable."""

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
+from mpipe.checkpoint.reference import BaseReference
 from mpipe.config.settings import Optimizer
 from mpipe.data.batching.order import Position
 from mpipe.data.tokenize.tokenizer import RelativeName
 from mpipe.errors import UserError, first_problem
 from mpipe.interop.hf.base_files import BaseFiles
+from mpipe.model import TensorSpec
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.sequential.description import SequentialModel
 from mpipe.optim.loss_scale import LossScale
@@ -79,6 +81,8 @@ class Manifest(BaseModel):
     experiment: Experiment | None = None
     base: BaseFiles | None = None
     """None in format 1, and for a user's layers."""
+    reference: BaseReference | None = None
+    """The published model that holds the frozen tensors which this checkpoint leaves out."""
     tokenizer: FileName | None
     tokenizer_crc32: int | None = None
     other_files: dict[RelativeName, int] = {}
@@ -94,6 +98,14 @@ class Manifest(BaseModel):
         if isinstance(self.architecture, SequentialModel):
             raise UserError("That checkpoint holds a model's own layers, which mpipe.load opens, given the layers.")
         return self.architecture
+
+    @property
+    def held(self) -> list[TensorSpec]:
+        """The tensors that are in the checkpoint's own files."""
+        return [spec for spec in self.architecture.tensors.values() if not self.refers_to(spec)]
+
+    def refers_to(self, spec: TensorSpec) -> bool:
+        return self.reference is not None and spec.name in self.reference.checksums
 
     def setting(self, group: str, name: str) -> Any:
         return self.recipe.get(group, {}).get(name)

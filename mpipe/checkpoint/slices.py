@@ -15,7 +15,7 @@ from torch import Tensor
 from mpipe.checkpoint.manifest import DamagedError, Manifest, Slice, read_manifest
 from mpipe.errors import UserError
 from mpipe.hardware.meter import on_host
-from mpipe.model import TensorSpec
+from mpipe.model import TensorSpec, WeightSource
 from mpipe.ops.gradients import is_finite
 from mpipe.optim.rule import rule_for
 from mpipe.planner.ownership import Piece
@@ -62,12 +62,16 @@ def write_slices(folder: Path, owned: Owned, writer: int, on_file: Callable[[str
 class StoredCheckpoint:
     folder: Path
     manifest: Manifest
+    base: WeightSource | None = None
+    """The checked weights of the model that the manifest refers to, once that has been found."""
 
     @staticmethod
     def open(folder: Path) -> "StoredCheckpoint":
         return StoredCheckpoint(folder, read_manifest(folder))
 
     def read(self, spec: TensorSpec, rows: range, part: str = "weight") -> Tensor:
+        if self.base and self.manifest.refers_to(spec):
+            return self.base.read(spec, rows)
         stored = self.manifest.tensors.get(spec.name)
         if stored is None or stored.shape != spec.shape:
             raise DamagedError(self.folder, f"it has no {spec.name} of shape {list(spec.shape)}")
@@ -94,7 +98,7 @@ class StoredCheckpoint:
             if not (path := self.folder / name).is_file() or crc32 not in (None, zlib.crc32(path.read_bytes())):
                 raise DamagedError(self.folder, f"{name} is missing, or does not match its checksum")
         with on_host():
-            for spec in list(manifest.architecture.tensors.values())[reader::readers]:
+            for spec in manifest.held[reader::readers]:
                 for part in ("weight", *rule_for(manifest.optimizer).state_shapes(spec, spec.shape[0])):
                     self.read(spec, range(spec.shape[0]), part)
 

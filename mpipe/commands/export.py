@@ -1,12 +1,14 @@
-"""`mpipe export` writes any model that mpipe can load as a folder that `transformers` can load."""
+"""`mpipe export` writes any model that mpipe can load as a folder for `transformers`, or its adapters for peft."""
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -19,8 +21,10 @@ from mpipe.interop.hf.base_files import with_ids
 from mpipe.interop.hf.configs import FAMILIES, config_for, to_document
 from mpipe.interop.hf.family import Config
 from mpipe.interop.hf.folding import Folded, folded_architecture
+from mpipe.interop.hf.peft_files import LowRank, write_adapter
 from mpipe.interop.hf.shards import write_shards
 from mpipe.interop.hf.tokenizer_export import convert, write_tokenizer
+from mpipe.jobs.as_adapter import as_adapter
 from mpipe.jobs.pretrained import (
     pretrained_architecture,
     pretrained_files,
@@ -42,15 +46,22 @@ _FEWEST_POSITIONS = 1024
 
 def run(call: Invocation) -> int:
     checkpoint, out = (call.required(name, "checkpoint=X out=DIR") for name in ("checkpoint", "out"))
-    dtype = _export_type(call)
-    if idle := sorted(call.recipe.typed - {"precision", "tokenizer", "data"}):
+    dtype, settings = _export_type(call), call.recipe.settings
+    write = export_adapter if _wants_adapter(call) else export
+    if idle := sorted(call.recipe.typed - {"precision", "tokenizer", "data", "finetune_from_model"}):
         say(f"Note: export has no use for {', '.join(idle)}.")
-    export(checkpoint, Path(out), say, call.recipe.settings.task.tokenizer or _dictionary_in(call.recipe), dtype)
+    tokenizer = settings.task.tokenizer or _dictionary_in(call.recipe)
+    write(checkpoint, Path(out), say, tokenizer, dtype, settings.checkpoint.finetune_from_model)
     return 0
 
 
 def export(
-    checkpoint: str, out: Path, say: Say, other_tokenizer: str | None = None, dtype: torch.dtype | None = None
+    checkpoint: str,
+    out: Path,
+    say: Say,
+    other_tokenizer: str | None = None,
+    dtype: torch.dtype | None = None,
+    moved_base: str | None = None,
 ) -> None:
     """Writes a model to `out`, which appears only once it is whole. Without a `dtype`, no weight is rounded."""
     out = out.expanduser()
@@ -64,24 +75,63 @@ def export(
         )
     family = FAMILIES[config.model_type]
     tokenizer = _other_tokenizer(other_tokenizer, checkpoint, original) or pretrained_tokenizer(checkpoint, say)
-    weights = Folded(pretrained_weights(checkpoint, original, say), original)
+    weights = Folded(pretrained_weights(checkpoint, original, say, moved_base), original)
     say(f"Exporting {checkpoint}: {architecture.count_parameters():,} parameters, as {family.class_name}.")
+    with _writing(out) as folder:
+        config.dtype = write_shards(folder, _stored_tensors(weights, architecture, family, dtype), _SHARD_BYTES)
+        document = to_document(config)
+        _write_config(folder, document)
+        ids = _add_tokenizer(folder, tokenizer, checkpoint, architecture, say)
+        # A type's default ids are those of some other tokenizer, so they give way.
+        document |= {} if base.config else dict.fromkeys(("bos_token_id", "eos_token_id")) | ids
+        document["eos_token_id"] = with_ids(document.get("eos_token_id"), ids.get("eos_token_id"))
+        _write_config(folder, document)
+        base.stopping_at(ids.get("eos_token_id")).write_beside_config(folder, ids)
+    say(f"Wrote {out}. Load it with AutoModelForCausalLM.from_pretrained({str(out)!r}).")
+
+
+def export_adapter(
+    checkpoint: str,
+    out: Path,
+    say: Say,
+    other_tokenizer: str | None = None,
+    dtype: torch.dtype | None = None,
+    moved_base: str | None = None,
+) -> None:
+    """Writes a LoRA run's adapters as peft does, with the tokenizer and the generation config."""
+    out = out.expanduser()
+    _check_free(out)
+    architecture, files = pretrained_architecture(checkpoint), pretrained_files(checkpoint, say)
+    tokenizer = _other_tokenizer(other_tokenizer, checkpoint, architecture) or pretrained_tokenizer(checkpoint, say)
+    content, base = as_adapter(checkpoint, moved_base, say)
+    updates = {
+        module: LowRank(_rounded(module, a, dtype), _rounded(module, b, dtype), scale)
+        for module, (a, b, scale) in content.updates.items()
+    }
+    replaced = {key: _rounded(key, tensor, dtype) for key, tensor in content.replaced.items()}
+    say(f"Exporting {checkpoint}: adapters on {len(updates)} modules of {base.name}.")
+    with _writing(out) as folder:
+        write_adapter(folder, content._replace(updates=updates, replaced=replaced), base)
+        ids = _add_tokenizer(folder, tokenizer, checkpoint, architecture, say)
+        files.stopping_at(ids.get("eos_token_id")).write_beside_config(folder, ids)
+    say(f"Wrote {out}. Load it with peft's AutoPeftModelForCausalLM.from_pretrained({str(out)!r}).")
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[Path]:
     try:
         with building_folder(out.resolve()) as folder:
-            config.dtype = write_shards(folder, _stored_tensors(weights, architecture, family, dtype), _SHARD_BYTES)
-            document = to_document(config)
-            _write_config(folder, document)
-            ids = _add_tokenizer(folder, tokenizer, checkpoint, say)
-            ids = {key: index for key, index in ids.items() if index < architecture.vocab_size}
-            # A type's default ids are those of some other tokenizer, so they give way.
-            document |= {} if base.config else dict.fromkeys(("bos_token_id", "eos_token_id")) | ids
-            document["eos_token_id"] = with_ids(document.get("eos_token_id"), ids.get("eos_token_id"))
-            _write_config(folder, document)
-            base.stopping_at(ids.get("eos_token_id")).write_beside_config(folder, ids)
+            yield folder
             _check_free(out)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {getattr(error, 'strerror', None) or error}.") from None
-    say(f"Wrote {out}. Load it with AutoModelForCausalLM.from_pretrained({str(out)!r}).")
+
+
+def _wants_adapter(call: Invocation) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(call.arguments.get("adapter", False))
+    except ValidationError:
+        raise UserError(f"adapter={call.arguments['adapter']} is neither true nor false.") from None
 
 
 def _export_type(call: Invocation) -> torch.dtype | None:
@@ -125,9 +175,13 @@ def _stored_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     for spec in architecture.tensors.values():
         for key, tensor in family.naming.stored(spec, weights.read(spec, range(spec.shape[0]))):
-            if dtype and (largest := max(tensor.max().item(), -tensor.min().item())) > torch.finfo(dtype).max:
-                raise UserError(f"{key} holds {largest:.3g}, which is too large for {dtype}. Export in bf16 or fp32.")
-            yield key if spec.name == "head.weight" else family.prefix + key, tensor.to(dtype or tensor.dtype)
+            yield key if spec.name == "head.weight" else family.prefix + key, _rounded(key, tensor, dtype)
+
+
+def _rounded(key: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype and (largest := max(tensor.max().item(), -tensor.min().item())) > torch.finfo(dtype).max:
+        raise UserError(f"{key} holds {largest:.3g}, which is too large for {dtype}. Export in bf16 or fp32.")
+    return tensor.to(dtype or tensor.dtype)
 
 
 def _write_config(folder: Path, document: dict[str, Any]) -> None:
@@ -143,7 +197,9 @@ def _other_tokenizer(name: str | None, checkpoint: str, architecture: Architectu
     return replacing_own(tokenizer, name, checkpoint, architecture)
 
 
-def _add_tokenizer(folder: Path, tokenizer: Tokenizer | None, checkpoint: str, say: Say) -> dict[str, int]:
+def _add_tokenizer(
+    folder: Path, tokenizer: Tokenizer | None, checkpoint: str, architecture: Architecture, say: Say
+) -> dict[str, int]:
     if tokenizer is None:
         say(f"Note: {checkpoint} has no tokenizer, so neither has the export.")
         return {}
@@ -151,4 +207,5 @@ def _add_tokenizer(folder: Path, tokenizer: Tokenizer | None, checkpoint: str, s
         tokenizer.save(folder)
         say(f"Note: {tokenizer.filename} has no exact equivalent for AutoTokenizer, so it is copied as it is.")
         return {}
-    return write_tokenizer(folder, converted, say)
+    ids = write_tokenizer(folder, converted, say)
+    return {key: index for key, index in ids.items() if index < architecture.vocab_size}

@@ -32,7 +32,8 @@ def inference_recipe(recipe: Recipe, checkpoint: str) -> Recipe:
     values = {key: value for key, value in values.items() if key not in recipe.typed}
     # The planner sizes the micro-batches, whatever a batch is said to be.
     values |= {"finetune_from_model": checkpoint, "batch_size": 1, "max_tokens": None}
-    return replace(recipe.with_overrides({find_key(key): value for key, value in values.items()}), typed=recipe.typed)
+    settled = recipe.with_overrides({find_key(key): value for key, value in values.items()})
+    return replace(settled, typed=recipe.typed, moved_base=recipe.settings.checkpoint.finetune_from_model)
 
 
 def find_manifest(checkpoint: str) -> Manifest | None:

@@ -33,6 +33,8 @@ class Recipe:
     lacks_world_size: bool = False
     stated: frozenset[str] = frozenset()
     """These are the short names of the settings that the command line or a recipe file gave."""
+    moved_base: str | None = None
+    """This is where the base of a LoRA checkpoint is now, if a command that only reads the checkpoint was told."""
 
     def notes(self, devices: int) -> list[str]:
         """Returns what became of fairseq's flags, for a run on so many devices."""

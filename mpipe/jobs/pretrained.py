@@ -4,22 +4,36 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from mpipe.checkpoint.directory import find_checkpoint
 from mpipe.checkpoint.manifest import read_manifest
-from mpipe.checkpoint.slices import StoredCheckpoint
+from mpipe.checkpoint.reference import BaseReference
+from mpipe.data.tokenize.hugging_face import VOCABULARY_FILES
 from mpipe.data.tokenize.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from mpipe.errors import Say, UserError, warn
 from mpipe.interop.fairseq.checkpoint import FairseqCheckpoint
 from mpipe.interop.hf import reader
+from mpipe.interop.hf.adapters import TrainedUpdates
 from mpipe.interop.hf.base_files import BaseFiles, read_base_files
 from mpipe.interop.hf.configs import mathematics
+from mpipe.interop.hf.decoder_adapters import Untied, adapted_architecture, merged_with, sites, with_replaced
+from mpipe.interop.hf.peft_files import PeftAdapter, Updates
+from mpipe.jobs.base_model import open_checkpoint
 from mpipe.model import WeightSource
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.lora import Merged
 from mpipe.model.decoder.named import HUB_ARCHITECTURES, named_architecture
 from mpipe.model.decoder.weights import CheckedFinite
 from mpipe.utils.hub import Repository
+
+
+class Pretrained(NamedTuple):
+    merged: WeightSource
+    unadapted: WeightSource
+    """The same without the updates."""
+    updates: Updates | None = None
+    reference: BaseReference | None = None
 
 
 def pretrained_architecture(name: str) -> Architecture:
@@ -30,17 +44,45 @@ def pretrained_architecture(name: str) -> Architecture:
         return fairseq.architecture
     if name in HUB_ARCHITECTURES and not Path(name).is_dir():
         return named_architecture(HUB_ARCHITECTURES[name])
+    if adapter := PeftAdapter.find(name):
+        return adapted_architecture(adapter, reader.read_architecture(adapter.base)).plain
     return reader.read_architecture(Repository(name))
 
 
-def pretrained_weights(name: str, architecture: Architecture, say: Say = warn) -> WeightSource:
-    """Returns the weights, and downloads them if need be. A checkpoint's adapters are merged in."""
+def pretrained_weights(
+    name: str, architecture: Architecture, say: Say = warn, moved_base: str | None = None
+) -> WeightSource:
+    """Returns the weights with any adapters merged in."""
+    return open_pretrained(name, architecture, say, moved_base).merged
+
+
+def open_pretrained(name: str, architecture: Architecture, say: Say, moved_base: str | None = None) -> Pretrained:
+    """Downloads the weights if need be. `moved_base` is where the base of a LoRA checkpoint is now."""
     if checkpoint := find_checkpoint(name):
-        stored = StoredCheckpoint.open(checkpoint)
-        return Merged(stored, stored.manifest.decoder.lora, stored.manifest.decoder.tensors)
+        stored = open_checkpoint(checkpoint, moved_base)
+        adapted = stored.manifest.decoder
+        updates = TrainedUpdates(sites(adapted), stored) if adapted.lora else None
+        unadapted = Untied(stored) if adapted.tied else stored
+        return Pretrained(Merged(stored, adapted.lora, adapted.tensors), unadapted, updates, stored.manifest.reference)
     if fairseq := FairseqCheckpoint.find(name):
-        return CheckedFinite(fairseq.weights(), name)
-    return CheckedFinite(reader.read_weights(Repository(name), architecture.plain, say), name)
+        weights = CheckedFinite(fairseq.weights(), name)
+    elif adapter := PeftAdapter.find(name):
+        return _open_adapter(adapter, architecture, say)
+    else:
+        weights = CheckedFinite(reader.read_weights(Repository(name), architecture.plain, say), name)
+    return Pretrained(weights, weights)
+
+
+def _open_adapter(adapter: PeftAdapter, planned: Architecture, say: Say) -> Pretrained:
+    base = reader.read_architecture(repository := adapter.base)
+    unadapted = with_replaced(adapter, base, reader.read_weights(repository, base, say))
+    adapted = adapted_architecture(adapter, base)
+    if mathematics(adapted.plain) != mathematics(planned.plain):
+        raise UserError(f"{adapter.name} or its base has changed since mpipe planned. Run the command again.")
+    merged, unadapted = (
+        CheckedFinite(each, adapter.name) for each in (merged_with(adapter, adapted, unadapted), unadapted)
+    )
+    return Pretrained(merged, unadapted, adapter if adapter.modules else None)
 
 
 def pretrained_tokenizer(name: str, say: Say = warn) -> Tokenizer | None:
@@ -50,6 +92,8 @@ def pretrained_tokenizer(name: str, say: Say = warn) -> Tokenizer | None:
     if fairseq := FairseqCheckpoint.find(name):
         folder = fairseq.parts[0].absolute().parent
         return find_tokenizer(str(folder)) if (folder / "dict.txt").is_file() else None
+    if (adapter := PeftAdapter.find(name)) and not any(map(Repository(name, lenient=True).file, VOCABULARY_FILES)):
+        return find_tokenizer(adapter.base.name, say)
     return find_tokenizer(name, say)
 
 
@@ -58,7 +102,10 @@ def pretrained_files(name: str, say: Say) -> BaseFiles:
     if checkpoint := find_checkpoint(name):
         base = read_manifest(checkpoint).base
         return _files_of_format_1(checkpoint, say) if base is None else base
-    return BaseFiles() if FairseqCheckpoint.find(name) else read_base_files(name, say)
+    if FairseqCheckpoint.find(name):
+        return BaseFiles()
+    adapter = PeftAdapter.find(name)
+    return read_base_files(adapter.base.name, say, name) if adapter else read_base_files(name, say)
 
 
 def trained_length(name: str) -> int:
@@ -67,6 +114,11 @@ def trained_length(name: str) -> int:
         return read_manifest(checkpoint).setting("task", "tokens_per_sample") or 0
     fairseq = FairseqCheckpoint.find(name)
     return fairseq.tokens_per_sample if fairseq else 0
+
+
+def started_from(checkpoint: Path) -> str | None:
+    """Returns what `finetune_from_model` named for a run, as a name that works from here."""
+    return next(_origins(checkpoint, "finetune_from_model"), None)
 
 
 def _with_published_roles(stored: Tokenizer, checkpoint: Path, say: Say) -> Tokenizer:

@@ -4,9 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from mpipe.checkpoint.directory import CheckpointDirectory
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Model
 from mpipe.errors import UserError
+from mpipe.interop.hf.decoder_adapters import adaptable
+from mpipe.interop.hf.lora_targets import ALL_LINEAR, resolve_targets
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.named import named_architecture
 from mpipe.model.decoder.options import Lora
@@ -22,6 +25,7 @@ SHAPE_KEYS = {
     "share_decoder_input_output_embed": "tied",
     "decoder_normalize_before": "pre_norm",
 }
+_USUAL_TARGETS = set(Model().lora_targets)
 _NEGATED_KEYS = {"no_scale_embedding": "scale_embedding", "no_decoder_final_norm": "final_norm"}
 
 
@@ -39,6 +43,15 @@ def _shape(architecture: Architecture) -> dict[str, Any]:
 def dropout_rates(architecture: Architecture) -> dict[str, Any]:
     """Returns the rates, which may change when a run is resumed."""
     return {key: getattr(architecture, key) for key in ("dropout", "attention_dropout", "activation_dropout")}
+
+
+def with_dropout_of(architecture: Architecture, other: Architecture) -> Architecture:
+    lora = (
+        replace(architecture.lora, dropout=other.lora.dropout)
+        if architecture.lora and other.lora
+        else architecture.lora
+    )
+    return replace(architecture, lora=lora, **dropout_rates(other))
 
 
 def tuning_settings(architecture: Architecture) -> dict[str, Any]:
@@ -68,18 +81,26 @@ def resolve_architecture(recipe: Recipe, pretrained: Architecture | None, data_v
             f"tokens_per_sample={length} is more than the {architecture.max_positions} positions that the model has. "
             f"Set tokens_per_sample={architecture.max_positions} or less."
         )
-    return _with_tuning(architecture, options)
+    return _with_tuning(architecture, recipe)
 
 
-def _with_tuning(architecture: Architecture, options: Model) -> Architecture:
+def _with_tuning(architecture: Architecture, recipe: Recipe) -> Architecture:
+    options = recipe.settings.model
     if (options.train_layers or 0) > architecture.layers:
         raise UserError(f"train_layers={options.train_layers} is more than the model's {architecture.layers} blocks.")
-    rank, targets = options.lora_rank, tuple(sorted(set(options.lora_targets)))
-    lora = Lora(rank, options.lora_alpha or 2.0 * rank, targets) if rank else None
-    tuned = replace(architecture, train_layers=options.train_layers, lora=lora)
-    if not tuned.count_parameters(trained_only=True):
-        raise UserError(f"The model has no matrix that lora_targets={','.join(targets)} names. Choose others.")
-    return tuned
+    rank, alpha = options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank
+    lora = Lora(rank, alpha, _own_targets(architecture, recipe), options.lora_dropout) if rank else None
+    return replace(architecture, train_layers=options.train_layers, lora=lora)
+
+
+def _own_targets(architecture: Architecture, recipe: Recipe) -> tuple[str, ...]:
+    """The usual list has a gate whether or not the model does, and so may that of a run which is resumed."""
+    names = set(recipe.settings.model.lora_targets)
+    if ALL_LINEAR in names:
+        names = names - {ALL_LINEAR} | _USUAL_TARGETS
+    is_excused = names >= _USUAL_TARGETS or (names > {"gate"} and CheckpointDirectory(recipe.save_dir).newest())
+    optional = names & {"gate"} if is_excused else set()
+    return tuple(sorted(resolve_targets(sorted(names - optional), adaptable(architecture)) | optional))
 
 
 def _from_scratch(recipe: Recipe, data_vocabulary: int | None) -> Architecture:

@@ -28,16 +28,24 @@ from mpipe.errors import Say, UserError
 from mpipe.hardware.kernels import Kernels
 from mpipe.interop.hf.base_files import BaseFiles
 from mpipe.interop.hf.configs import options_of, parse
-from mpipe.jobs.pretrained import pretrained_architecture, pretrained_files, pretrained_weights, trained_length
+from mpipe.jobs.adapting import resumed_weights, starting_weights
+from mpipe.jobs.pretrained import pretrained_architecture, pretrained_files, trained_length
 from mpipe.jobs.remedies import Remedies, Words, another_run, narrower, unbound
 from mpipe.jobs.resuming import changed_training, refuse_to_resume
-from mpipe.jobs.shape import dropout_rates, model_settings, resolve_architecture, tuning_settings, usual_vocabulary
+from mpipe.jobs.shape import (
+    dropout_rates,
+    model_settings,
+    resolve_architecture,
+    tuning_settings,
+    usual_vocabulary,
+    with_dropout_of,
+)
 from mpipe.jobs.vocabulary import check_new_tokens_learn, choose_tokenizer, rows_needed, with_bpe
 from mpipe.model import ParallelGroup, Share, Unit, WeightSource
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.lora import WithFreshAdapters
 from mpipe.model.decoder.named import named_architecture
-from mpipe.model.decoder.weights import InitialWeights, WithNewTokens
+from mpipe.model.decoder.weights import InitialWeights
 from mpipe.planner.cost.workload import Workload
 
 
@@ -302,12 +310,11 @@ class TextJob:
     def weights(self, say: Say) -> WeightSource:
         """Returns the starting weights, and downloads them if need be."""
         if self.resume:
-            return self.resume
+            return resumed_weights(self.resume, self.recipe, say)
         source, seed = self.recipe.settings.checkpoint.finetune_from_model, self.recipe.settings.common.seed
         if not (source and self.pretrained):
             return WithFreshAdapters(InitialWeights(self.architecture, seed), seed)
-        stored = pretrained_weights(source, self.pretrained, say)
-        return WithFreshAdapters(WithNewTokens(stored, self.pretrained.vocab_size), seed)
+        return starting_weights(self.recipe, self.pretrained, self.architecture, say)
 
     def tokenizer_for_text(self) -> Tokenizer | int:
         """Returns the tokenizer, or the size of one to train."""
@@ -368,7 +375,7 @@ class TextJob:
         if self.resume is None:
             return
         manifest, current = self.resume.manifest, self.architecture
-        before = replace(manifest.decoder, **dropout_rates(current))
+        before = with_dropout_of(manifest.decoder, current)
         then, now = (model_settings(each) | tuning_settings(each) for each in (before, current))
         changes = [f"{key} was {then[key]} and is now {now[key]}" for key in now if then[key] != now[key]]
         if before != current and not changes:

@@ -79,9 +79,11 @@ def rows_needed(recipe: Recipe, corpus: Corpus, rows: int) -> int:
 def check_new_tokens_learn(corpus: Corpus, architecture: Architecture, old_rows: int) -> None:
     """Refuses a frozen embedding, which could never tell new tokens apart, since their rows all start alike."""
     largest, _ = corpus.largest_id()
-    if largest >= old_rows and architecture != architecture.plain:
+    is_adapted = architecture.lora and {"embed", "head"} <= set(architecture.lora.targets)
+    if largest >= old_rows and architecture != architecture.plain and not is_adapted:
         causes = {"lora_rank=0": architecture.lora, "train_layers=null": architecture.train_layers}
         raise UserError(
             f"The data has new tokens, such as id {largest:,}, and with a frozen embedding and head the model cannot "
             f"learn them. Set {' '.join(filter(causes.get, causes))}, or use the model's own tokens."
+            + (" Adapters learn them with embed_tokens and lm_head among lora_targets." if architecture.lora else "")
         )

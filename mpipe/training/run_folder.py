@@ -13,6 +13,7 @@ from typing import TextIO, TypeVar
 
 from mpipe.checkpoint.directory import CheckpointDirectory
 from mpipe.checkpoint.manifest import DamagedError, Manifest
+from mpipe.checkpoint.reference import BaseReference
 from mpipe.checkpoint.slices import StoredCheckpoint, write_slices
 from mpipe.data.tokenize.tokenizer import Tokenizer
 from mpipe.distributed.world import World
@@ -31,6 +32,7 @@ class RunFolder:
     def __init__(self, path: Path, world: World) -> None:
         self.path, self._world, self.directory = path, world, CheckpointDirectory(path)
         self._lock: TextIO | None = None
+        self._reference: BaseReference | None = None
 
     def claim(self, saves: bool) -> None:
         """Keeps other runs out, and makes sure that every rank sees this same folder and can save in it."""
@@ -63,6 +65,11 @@ class RunFolder:
             self.release()
             self.claim(saves=True)
         return was_moved
+
+    def refer_to(self, reference: BaseReference) -> None:
+        """Leaves the base's tensors out of the checkpoints from now on."""
+        self._reference = seen = self._world.once(lambda: reference.seen_from(self.directory.folder))
+        self._world.once(lambda: self.directory.relocate_base(seen))
 
     def release(self) -> None:
         if self._lock:
@@ -97,7 +104,9 @@ class RunFolder:
             )
 
     def save(self, manifest: Manifest, parameters: Parameters, tokenizer: Tokenizer | None) -> Path:
-        world, directory, stored = self._world, self.directory, parameters.stored()
+        world, directory = self._world, self.directory
+        manifest = manifest.model_copy(update={"reference": self._reference})
+        stored = {piece: parts for piece, parts in parameters.stored().items() if not manifest.refers_to(piece.spec)}
         size = sum(world.gather(sum(tensor.nbytes for parts in stored.values() for tensor in parts.values())))
 
         def writing(work: Callable[[], T]) -> Callable[[], T]:

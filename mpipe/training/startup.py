@@ -8,8 +8,10 @@ from mpipe.checkpoint.retention import most_on_disk
 from mpipe.config.recipe import Recipe, to_yaml
 from mpipe.errors import SharedError
 from mpipe.hardware.host import release_freed_memory
+from mpipe.jobs.adapting import base_reference, referable
 from mpipe.jobs.job import Job
 from mpipe.jobs.text_job import TextJob
+from mpipe.model import TensorSpec, WeightSource
 from mpipe.planner import plan_file
 from mpipe.planner.cost.predict import Forecast
 from mpipe.planning.choice import PLAN_FILE, refuse_the_hopeless
@@ -59,15 +61,34 @@ def start_engine(worker: Worker, job: Job, folder: RunFolder) -> tuple[Forecast,
 
     worker.world.once(record)
     _say_where_weights_come_from(worker, job)
-    load_weights(worker, job, engine)
+    _refer_to_base(worker, job, folder, load_weights(worker, job, engine))
     return planned, engine
+
+
+def _refer_to_base(worker: Worker, job: Job, folder: RunFolder, start: WeightSource) -> None:
+    world = worker.world
+    if job.recipe.settings.checkpoint.no_save or not world.once(lambda: bool(referable(job))):
+        return
+    world.heartbeat.begin("taking the base model's checksums")
+    reference = world.once(lambda: base_reference(job, start, world.heartbeat.beat))
+    left_out = [job.architecture.tensors[name] for name in reference.checksums] if reference else []
+    world.once(lambda: folder.check_room(_checkpoint_bytes(worker, job, left_out)))
+    if reference:
+        folder.refer_to(reference)
+        worker.say(f"Checkpoints leave out the frozen weights of {reference.name}, so they need that model.")
+
+
+def _checkpoint_bytes(worker: Worker, job: Job, left_out: list[TensorSpec]) -> int:
+    workload, elements = job.workload, sum(spec.elements for spec in left_out)
+    precisions = set(worker.devices.precisions)
+    return max(workload.checkpoint_bytes(each) - workload.formats(each).weight.nbytes(elements) for each in precisions)
 
 
 def _check_disk(worker: Worker, job: Job, folder: RunFolder) -> None:
     settings = job.recipe.settings
     if settings.checkpoint.no_save:
         return
-    size = max(map(job.workload.checkpoint_bytes, set(worker.devices.precisions)))
+    size = _checkpoint_bytes(worker, job, referable(job))
     folder.check_room(size)
     most = most_on_disk(settings.checkpoint, settings.optimization.max_update, job.training.validation is not None)
     if (needed := (most - len(folder.directory.checkpoints())) * size) > (free := folder.free_bytes()):
@@ -92,13 +113,14 @@ def _say_where_weights_come_from(worker: Worker, job: Job) -> None:
     source_name = job.recipe.settings.checkpoint.finetune_from_model
     if job.resume:
         worker.say(f"Resuming from {job.resume.folder}.")
-        if source_name not in (None, job.resume.manifest.setting("checkpoint", "finetune_from_model")):
+        is_new = source_name not in (None, job.resume.manifest.setting("checkpoint", "finetune_from_model"))
+        if is_new and not job.resume.manifest.reference:  # With one, it may be the base under a new name.
             worker.say(f"Warning: {source_name} is not loaded. To start from it, choose another save_dir.")
     elif source_name:
         worker.say(f"Loading {source_name}.")
 
 
-def load_weights(worker: Worker, job: Job, engine: Engine) -> None:
+def load_weights(worker: Worker, job: Job, engine: Engine) -> WeightSource:
     world = worker.world
     world.heartbeat.begin("loading the weights")
     source = job.open_weights(world, partial(worker.say, stream="stderr"))
@@ -112,3 +134,4 @@ def load_weights(worker: Worker, job: Job, engine: Engine) -> None:
     world.each(fill)
     engine.broadcast_weights()
     release_freed_memory()
+    return source

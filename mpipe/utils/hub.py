@@ -24,10 +24,19 @@ class Repository:
     """If true, a file that cannot be reached is absent. Offline, or behind a mirror, the two look the same."""
     downloads: bool = True
     """If false, a file that is not in the cache is absent."""
+    revision: str | None = None
+    """The hub's branch or commit. A folder has none."""
 
     @property
     def is_local(self) -> bool:
         return Path(self.name).expanduser().is_dir()
+
+    def pinned(self) -> "Repository":
+        """Returns a name that means the same files anywhere: an absolute path, or the commit that the cache has."""
+        if self.is_local:
+            return Repository(str(Path(self.name).expanduser().resolve()))
+        config = self.file(CONFIG_FILE)
+        return Repository(self.name, revision=config.parent.name if config else self.revision)
 
     def file(self, filename: str) -> Path | None:
         """Returns the local path of one file, downloaded if need be, or None if the repository lacks it."""
@@ -63,11 +72,11 @@ class Repository:
 
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         try:
-            cached = try_to_load_from_cache(self.name, filename)
+            cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
             if cached is None and self.downloads:
                 if time.monotonic() < _unanswered.get(self.name, -math.inf) + _SECONDS_BEFORE_ASKING_AGAIN:
                     raise errors.LocalEntryNotFoundError(filename)
-                return Path(hf_hub_download(self.name, filename))
+                return Path(hf_hub_download(self.name, filename, revision=self.revision))
             # Anything but a path is the cache's mark for a file that the repository is known to lack.
             return Path(cached) if isinstance(cached, str) else None
         except errors.GatedRepoError:

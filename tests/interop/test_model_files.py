@@ -118,7 +118,7 @@ def test_weights_in_the_file_that_the_config_names_are_the_ones_read(folders, tm
 def test_a_peft_adapter_is_not_passed_over(folders, tmp_path, has_base):
     folder = edited(folders["llama"], tmp_path / "model") if has_base else tmp_path
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(UserError, match=r"holds a peft adapter .* merge_and_unload"):
+    with pytest.raises(UserError, match="holds a peft adapter .* separate folders" if has_base else "has no weights"):
         mpipe.load(folder)
 
 
@@ -195,7 +195,7 @@ def test_a_hub_that_does_not_answer_is_asked_for_one_file_only(tmp_path, monkeyp
     import huggingface_hub
     from huggingface_hub import constants, errors
 
-    def unanswered(name, filename):
+    def unanswered(name, filename, revision):
         asked.append(filename)
         raise errors.LocalEntryNotFoundError(filename) from ConnectionError()
 

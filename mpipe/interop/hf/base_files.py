@@ -57,7 +57,8 @@ def with_ids(value: int | list[int] | None, *ids: int | None) -> int | list[int]
     return value if joined == as_ids(value) else joined[0] if len(joined) == 1 else joined
 
 
-def read_base_files(name: str, say: Say) -> BaseFiles:
+def read_base_files(name: str, say: Say, adapter: str | None = None) -> BaseFiles:
+    """An adapter's own generation config takes the place of the model's."""
     from transformers import GenerationConfig
 
     repository = Repository(name)
@@ -66,6 +67,7 @@ def read_base_files(name: str, say: Say) -> BaseFiles:
         say(f"Warning: the {GENERATION_FILE} of {name} is out of reach, if it has one, so its {CONFIG_FILE} stands in.")
     lenient = Repository(name, lenient=True)
     document, paths = lenient.json(GENERATION_FILE), filter(None, map(lenient.file, _LICENCE_FILES))
+    document = (adapter and Repository(adapter, lenient=True).json(GENERATION_FILE)) or document
     licences = {path.name: path.read_text(encoding="utf-8", errors="replace") for path in paths}
     try:
         with quietly():

@@ -8,13 +8,13 @@ from pathlib import Path
 from mpipe.errors import Say, UserError, first_few
 from mpipe.interop.hf.configs import mathematics, options_of, read_config
 from mpipe.interop.hf.family import Config
-from mpipe.interop.naming import ForeignWeights
+from mpipe.interop.hf.peft_config import ADAPTER_CONFIG_FILE
+from mpipe.interop.naming import ForeignWeights, Naming
 from mpipe.interop.stores import Store
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.utils.hub import CONFIG_FILE, Repository
 
 WEIGHTS_FILE = "model.safetensors"
-_ADAPTER_FILE = "adapter_config.json"
 # Masks and tables that older releases saved, and that follow from the config.
 _DERIVED = re.compile(r"\.(attn|attention)\.(bias|masked_bias)$|rotary_emb\.inv_freq$|position_ids$")
 _ROWS_COMPARED = 1024
@@ -26,7 +26,7 @@ def read_architecture(repository: Repository) -> Architecture:
     options = options_of(read_config(repository))
     architecture = options.architecture()
     with suppress(UserError):
-        if architecture.tied and _has_own_head(_open(replace(repository, downloads=False), options), options):
+        if architecture.tied and has_own_head(_open(replace(repository, downloads=False), options), options.naming):
             return replace(architecture, tied=False)
     return architecture
 
@@ -37,7 +37,7 @@ def read_weights(repository: Repository, architecture: Architecture, say: Say) -
     name, options = repository.name, options_of(read_config(repository))
     described, store = options.architecture(), _open(repository, options)
     head, tokens = (options.naming.modules[module] for module in ("head", "embed.tokens"))
-    if described.tied and _has_own_head(store, options):
+    if described.tied and has_own_head(store, options.naming):
         finding = f"{name} has tie_word_embeddings in its {CONFIG_FILE}, but an {head} of its own"
         if architecture.tied:
             raise UserError(f"{finding}, which was not planned for. It is downloaded now: run the command again.")
@@ -59,15 +59,15 @@ def read_weights(repository: Repository, architecture: Architecture, say: Say) -
 
 
 def _refuse_adapter(repository: Repository) -> None:
-    if replace(repository, lenient=True).file(_ADAPTER_FILE):
+    if replace(repository, lenient=True).file(ADAPTER_CONFIG_FILE):
         raise UserError(
-            f"{repository.name} holds a peft adapter ({_ADAPTER_FILE}), which mpipe does not apply. Merge it with "
-            "peft's merge_and_unload() and save the result to a new folder, or give the base model without it."
+            f"{repository.name} holds a peft adapter ({ADAPTER_CONFIG_FILE}) where a model alone is expected. "
+            "Keep the adapter and its base in separate folders, and name the one that you mean."
         )
 
 
-def _has_own_head(store: Store, options: Config) -> bool:
-    head, tokens = (options.naming.modules[module] for module in ("head", "embed.tokens"))
+def has_own_head(store: Store, naming: Naming) -> bool:
+    head, tokens = (naming.modules[module] for module in ("head", "embed.tokens"))
     if head not in store.entries or tokens not in store.entries:
         return False
     if (shape := store.entries[head].shape) != store.entries[tokens].shape or not shape:
