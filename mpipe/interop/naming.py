@@ -48,6 +48,8 @@ class Naming:
         if not spec.matrices:
             if spec.role == "out_bias":
                 module = "out" if kind == "attn" else "down"
+            elif spec.role in ("q_norm", "k_norm"):
+                module = f"{kind}.{spec.role}"
             else:
                 module = f"{kind}.norm" if spec.role.startswith("norm") else spec.name.removesuffix(".weight")
             return [Location(key(module), False, [range(1)])]

@@ -18,6 +18,7 @@ from mpipe.ops.interface import Ops
 from mpipe.ops.loss import cross_entropy_
 from mpipe.ops.products import accumulate
 from mpipe.ops.residual import Mask
+from mpipe.ops.rotary import HeadNorm
 from mpipe.optim.rule import rule_for
 from mpipe.optim.slot import Slot, Step
 
@@ -107,8 +108,14 @@ class Cases:
     def _rotary(self) -> Case:
         table = RotaryTable(Rotary(1e4, 0), 128).between(0, self._rows // 2, self._device)
         x = self._random(2, len(table), self._width // 768 + 1, 6, 128)
-        bias = self._random(x[0, 0].numel())
-        return self._differentiated(lambda ops, x, bias: ops.split_heads(x, bias, table), [x], [bias])
+        positions = torch.arange(2 * len(table), device=self._device) % (len(table) - 1)
+
+        def forward(ops: Ops, x: Tensor, packed: Tensor, bias: Tensor, *gains: Tensor) -> tuple[Tensor, ...]:
+            normed = ops.split_heads(packed, None, table, positions, HeadNorm(1e-6, *gains))
+            return *ops.split_heads(x, bias, table), *normed
+
+        inputs = [x, self._random(1, len(positions), 2, 4, 128)]
+        return self._differentiated(forward, inputs, [self._random(size) for size in (x[0, 0].numel(), 128, 128)])
 
     def _residual(self) -> Case:
         x, stream = (self._random(self._rows, self._width) for _ in range(2))

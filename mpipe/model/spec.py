@@ -113,6 +113,8 @@ class UnitSpec:
     """It computes the loss a chunk of tokens at a time, and the plan sizes the chunk."""
     cached_width: int = 0
     """The elements per token that each index of `axis` adds to the key/value cache."""
+    shared_input_masks: int = 0
+    """The dropout masks for its input that tensor-parallel ranks broadcast, one for each adapter that reads it."""
 
     def owns(self, tensor: TensorSpec) -> bool:
         """Returns whether this is the tensor's first holder, after which a shared tensor is named."""

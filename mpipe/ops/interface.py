@@ -11,11 +11,11 @@ from mpipe.ops.attention import causal_attention
 from mpipe.ops.embedding import Lookup
 from mpipe.ops.gradients import DeferredGradients
 from mpipe.ops.linear import Adapter, Linear
-from mpipe.ops.loss import AllReduce, ChunkedLoss
+from mpipe.ops.loss import AllReduce, ChunkedLoss, HeadAdapter
 from mpipe.ops.norm import Norm
 from mpipe.ops.products import matmul_nt
-from mpipe.ops.residual import Dropout, Mask, Residual
-from mpipe.ops.rotary import SplitHeads
+from mpipe.ops.residual import DrawMask, Dropout, Mask, Residual, draw_own_mask_
+from mpipe.ops.rotary import HeadNorm, SplitHeads
 
 
 class Ops:
@@ -27,8 +27,19 @@ class Ops:
     def lookup(self, ids: Tensor, table: Tensor) -> Tensor:
         return Lookup.apply(ids, table)
 
-    def linear(self, weight: Tensor, adapters: Sequence[Adapter] = (), scale: float = 1.0) -> Linear:
-        return Linear(weight, adapters, scale, self._kernels, self.deferred)
+    def linear(
+        self,
+        weight: Tensor,
+        adapters: Sequence[Adapter] = (),
+        scale: float = 1.0,
+        dropout: float = 0.0,
+        draw_shared_mask_: DrawMask = draw_own_mask_,
+    ) -> Linear:
+        return Linear(weight, adapters, scale, self._kernels, self.deferred, dropout, draw_shared_mask_)
+
+    def embedding_adapter(self, ids: Tensor, rows: Tensor, columns: Tensor, scale: float) -> Tensor:
+        """Returns what LoRA adds to a lookup. As in peft, it has no dropout."""
+        return self.linear(columns).row_parallel(self.lookup(ids, rows) * scale)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
         """Returns RMSNorm or, with a bias, LayerNorm, and then `x` again, for use as the residual stream."""
@@ -39,10 +50,16 @@ class Ops:
         return Activation.apply(x, bias, name, self._kernels)
 
     def split_heads(
-        self, x: Tensor, bias: Tensor | None, table: Tensor | None, positions: Tensor | None = None
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        table: Tensor | None,
+        positions: Tensor | None = None,
+        norm: HeadNorm | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns queries, keys and values in the type that attention computes in. `SplitHeads` has the shapes."""
-        return SplitHeads.apply(x.float() if self._kernels.widen else x, bias, table, positions, self._kernels)
+        x = x.float() if self._kernels.widen else x
+        return SplitHeads.apply(x, bias, table, positions, self._kernels, *(norm or ()))
 
     def attention(
         self,
@@ -65,8 +82,11 @@ class Ops:
             return stream + mask.applied_to(x if bias is None else x + bias)
         return Residual.apply(x, bias, mask, stream, self._kernels)
 
-    def loss(self, weight: Tensor, vocab: range, group: AllReduce) -> ChunkedLoss:
-        return ChunkedLoss(weight, vocab, self._kernels, group)
+    def loss(self, weight: Tensor, vocab: range, group: AllReduce, adapter: HeadAdapter | None = None) -> ChunkedLoss:
+        return ChunkedLoss(weight, vocab, self._kernels, group, adapter)
 
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        return matmul_nt(x, weight, None, torch.float32, self._kernels)
+    def logits(self, x: Tensor, weight: Tensor, adapter: HeadAdapter | None = None) -> Tensor:
+        logits = matmul_nt(x, weight, None, torch.float32, self._kernels)
+        if adapter is None:
+            return logits
+        return logits.addmm(x.float() @ adapter.columns.float().T, adapter.rows.float().T, alpha=adapter.scale)

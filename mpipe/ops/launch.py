@@ -15,7 +15,7 @@ from mpipe.hardware.meter import on_host
 
 TILE = {"ROWS": 8, "COLUMNS": 256}
 """Element-wise kernels use one tile for every shape, so a new shape compiles nothing."""
-_SUMMED_TILES = 8
+SUMMED_TILES = 8
 """A program that also sums a bias's gradient goes down this many tiles."""
 _SUM_ROWS, _SUM_COLUMNS = 32, 32
 
@@ -116,7 +116,7 @@ def launch_with_bias_gradient(
     kernel: str, total: Tensor | None, tiles: tuple[int, int], again: Sequence[Tensor] = (), /, **arguments: Argument
 ) -> None:
     """Launches a backward kernel over `tiles`, down and across, and adds its column sums to a bias's `total`."""
-    steps = 1 if total is None else _SUMMED_TILES
+    steps = 1 if total is None else SUMMED_TILES
     sums = partial_sums(total, down := blocks(tiles[0], steps))
     launch(kernel, down * tiles[1], again, **arguments, sums=sums, STEPS=steps)
     add_partial_sums_(total, sums)

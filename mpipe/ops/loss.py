@@ -13,6 +13,7 @@ from mpipe.hardware.meter import on_host
 from mpipe.ops.gradients import gradient_of
 from mpipe.ops.launch import blocks, launch
 from mpipe.ops.products import accumulate, matmul_nn, matmul_nt
+from mpipe.ops.residual import Mask
 
 _TILE = {"COLUMNS": 4096, "num_warps": 8}
 
@@ -23,6 +24,21 @@ class AllReduce(Protocol):
     def sum_(self, values: Tensor) -> None: ...
 
     def max_(self, values: Tensor) -> None: ...
+
+    def draw_mask_(self, kept: Tensor, rate: float) -> None: ...
+
+
+class HeadAdapter(NamedTuple):
+    """Holds LoRA's factors, which add `scale * rows @ columns` to the head. Its rows are not padded."""
+
+    rows: Tensor
+    columns: Tensor
+    scale: float
+    dropout: float = 0.0
+
+
+LowRank = tuple[Tensor, Mask] | None
+"""An adapter's scaled low-rank activation, and the mask on its input."""
 
 
 class Counted(NamedTuple):
@@ -50,12 +66,13 @@ class ChunkedLoss:
     vocab: range
     kernels: Kernels
     group: AllReduce
+    adapter: HeadAdapter | None = None
 
     def __call__(self, x: Tensor, targets: Tensor | Counted, loss_scale: float) -> Tensor:
         """Returns the loss. With gradients on, its `backward()` yields those of `loss_scale` times the loss."""
         targets = Counted(targets.flatten()) if isinstance(targets, Tensor) else targets
         if torch.is_grad_enabled():
-            return _LossWithGradient.apply(x, self, targets, loss_scale, self.weight)
+            return _LossWithGradient.apply(x, self, targets, loss_scale, self.weight, *(self.adapter or ())[:2])
         return self.over_chunks(x, targets, None, loss_scale)
 
     def over_chunks(self, x: Tensor, counted: Counted, grad_x: Tensor | None, loss_scale: float) -> Tensor:
@@ -79,15 +96,40 @@ class ChunkedLoss:
         return total
 
     def _chunk(self, x: Tensor, targets: Tensor, grad_x: Tensor | None, loss_scale: float) -> Tensor:
-        kernels, weight = self.kernels, self._padded(self.weight)
-        logits = matmul_nt(x, weight, None, torch.float32 if kernels.widen else x.dtype, kernels)
+        logits, low_rank = self._project(x)
         scale = None if grad_x is None else loss_scale
-        loss = cross_entropy_(logits, targets, self.vocab, scale, self.group, kernels)
+        loss = cross_entropy_(logits, targets, self.vocab, scale, self.group, self.kernels)
         if grad_x is not None:
-            if self.weight.requires_grad:
-                accumulate(self._padded(gradient_of(self.weight)), logits, x, kernels)
-            grad_x.copy_(matmul_nn(logits, weight, kernels))
+            self._add_gradients(x, logits, low_rank, grad_x)
         return loss
+
+    def _project(self, x: Tensor) -> tuple[Tensor, LowRank]:
+        """Returns the logits, with columns of padding, and what the adapter's gradients will need."""
+        kernels, dtype = self.kernels, torch.float32 if self.kernels.widen else x.dtype
+        logits, mask = matmul_nt(x, self._padded(self.weight), None, dtype, kernels), Mask()
+        if self.adapter is None:
+            return logits, None
+        rows, columns, scale, rate = self.adapter
+        if rate:
+            self.group.draw_mask_(kept := torch.empty_like(x, dtype=torch.bool), rate)
+            mask = Mask(kept, 1 / (1 - rate))
+        low_rank = matmul_nt(mask.applied_to(x), columns, None, dtype, kernels).mul_(scale)
+        logits[:, : len(rows)].addmm_(low_rank, rows.to(dtype).T)
+        return logits, (low_rank, mask)
+
+    def _add_gradients(self, x: Tensor, grad: Tensor, low_rank: LowRank, grad_x: Tensor) -> None:
+        """Takes the logits' gradient. Adds those of the weights, and fills in that of `x`."""
+        kernels = self.kernels
+        if self.weight.requires_grad:
+            accumulate(self._padded(gradient_of(self.weight)), grad, x, kernels)
+        grad_x.copy_(matmul_nn(grad, self._padded(self.weight), kernels))
+        if self.adapter and low_rank:
+            (rows, columns, scale, _), (low, mask) = self.adapter, low_rank
+            grad = grad[:, : len(rows)]
+            low_grad = (grad @ rows.to(grad.dtype)).mul_(scale)
+            accumulate(gradient_of(rows), grad, low, kernels)
+            accumulate(gradient_of(columns), low_grad, mask.applied_to(x), kernels)
+            grad_x.add_(mask.applied_to(matmul_nn(low_grad, columns, kernels)))
 
     def _padded(self, matrix: Tensor) -> Tensor:
         """Returns the matrix with the rows of zeros after it in memory. Tensor cores are slow on sizes like 50,257."""
@@ -99,14 +141,14 @@ class _LossWithGradient(Function):
     """Takes both gradients while each chunk's logits are at hand, so they are neither kept nor redone."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: ChunkedLoss, targets: Counted, loss_scale: float, _: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, loss: ChunkedLoss, targets: Counted, loss_scale: float, *_: Tensor) -> Tensor:
         grad_x = torch.empty_like(x)
         ctx.save_for_backward(grad_x)
         return loss.over_chunks(x, targets, grad_x, loss_scale)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0], None, None, None, None
+        return ctx.saved_tensors[0], *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def cross_entropy_(

@@ -44,14 +44,30 @@ class Norm(Function):
         return grad_x, None, None, None, None
 
 
+def eager_rms_forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Returns the norm over the last dimension, and the reciprocal of each root mean square."""
+    wide = x.float()
+    rstd = wide.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    return (wide * rstd).mul_(weight).to(x.dtype), rstd
+
+
+def eager_rms_backward(grad: Tensor, x: Tensor, weight: Tensor, rstd: Tensor) -> Tensor:
+    """Returns the input's gradient, and adds the weight's."""
+    normed = x * rstd
+    product = grad * normed
+    if (total := gradient_if_trained(weight)) is not None:
+        total.add_(product.sum(tuple(range(x.dim() - 1))))
+    along = product.mul_(weight).mean(-1, keepdim=True)
+    return normed.mul_(-along).addcmul_(grad, weight).mul_(rstd).to(x.dtype)
+
+
 def _eager_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, widens: bool
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Returns the norm and its statistics. torch's own RMSNorm would save fp32 copies on some devices."""
     if bias is None:
-        wide = x.float()
-        rstd = wide.square().mean(1, keepdim=True).add_(eps).rsqrt_()
-        return (wide * rstd).mul_(weight).to(x.dtype), None, rstd
+        normed, rstd = eager_rms_forward(x, weight, eps)
+        return normed, None, rstd
     dtype = torch.float32 if widens else x.dtype
     normed, mean, rstd = torch.native_layer_norm(x.to(dtype), weight.shape, weight.to(dtype), bias.to(dtype), eps)
     return normed.to(x.dtype), mean, rstd
@@ -59,14 +75,9 @@ def _eager_forward(
 
 def _eager_backward(ctx: Any, grad: Tensor) -> Tensor:
     (x, mean, rstd), weight, bias = ctx.saved_tensors, ctx.weight, ctx.bias
-    totals = gradient_if_trained(weight), gradient_if_trained(bias)
     if bias is None:
-        normed = x * rstd
-        product = grad * normed
-        if totals[0] is not None:
-            totals[0].add_(product.sum(0))
-        along = product.mul_(weight).mean(1, keepdim=True)
-        return normed.mul_(-along).addcmul_(grad, weight).mul_(rstd).to(x.dtype)
+        return eager_rms_backward(grad, x, weight, rstd)
+    totals = gradient_if_trained(weight), gradient_if_trained(bias)
     dtype, wanted = torch.float32 if ctx.widens else x.dtype, [True, *(total is not None for total in totals)]
     grad_x, *sums = torch.ops.aten.native_layer_norm_backward(
         grad.to(dtype), x.to(dtype), weight.shape, mean, rstd, weight.to(dtype), bias.to(dtype), wanted

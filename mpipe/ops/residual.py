@@ -5,6 +5,7 @@ each step and so give the same bits, which tensor-parallel ranks on different ca
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,14 @@ class Mask(NamedTuple):
     def applied_to(self, x: Tensor) -> Tensor:
         # Despite its name, this is the one kernel of torch that applies a given mask.
         return x if self.kept is None else torch.ops.aten.native_dropout_backward(x, self.kept, self.scale)
+
+
+DrawMask = Callable[[Tensor, float], object]
+"""Fills in which elements dropout at this rate keeps."""
+
+
+def draw_own_mask_(kept: Tensor, rate: float) -> None:
+    kept.bernoulli_(1 - rate)
 
 
 class Dropout(Function):

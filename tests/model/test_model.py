@@ -70,6 +70,7 @@ def whole_model(architecture, source, device=None, dtype=torch.float32, kernels=
         ("gpt_neo_2_7b", 50257, 2_651_307_520),
         ("smollm2_135m", 49152, 134_515_008),
         ("qwen2_5_7b", 152064, 7_615_616_512),
+        ("qwen3_8b", 151936, 8_190_735_360),
     ],
 )
 def test_parameter_counts_are_the_published_ones(name, vocabulary, count):
@@ -168,7 +169,7 @@ def test_no_tensor_is_made_on_the_wrong_device(name, widen):
         assert (x.is_meta, x.shape, x.dtype) == (True, (2, architecture.vocab_size), torch.float32)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "qwen2_5_7b"])
+@pytest.mark.parametrize("name", ["gpt2", "qwen2_5_7b", "qwen3_8b"])
 @pytest.mark.parametrize("kernels", [Kernels(), Kernels(widen_norm=True)], ids=["plain", "widened"])
 def test_any_parameter_can_learn_alone(name, kernels):
     shape = {"layers": 1, "dim": 8, "ffn_dim": 12, "kv_heads": 2, "head_size": 4, "vocab_size": 9, "tied": False}
@@ -293,7 +294,7 @@ def resolved(*words, pretrained=None):
     return resolve_architecture(load_recipe(arguments.get("recipe"), overrides), pretrained, None)
 
 
-@pytest.mark.parametrize("name", ["gpt_neo_2_7b", "smollm2_lora", "qwen2_5_7b_lora"])
+@pytest.mark.parametrize("name", ["gpt_neo_2_7b", "smollm2_lora", "qwen2_5_7b_lora", "qwen3_lora"])
 def test_a_recipe_has_the_same_shape_from_scratch(name):
     source = load_recipe(name, {}).settings.checkpoint.finetune_from_model
     assert resolved(f"recipe={name}", "finetune_from_model=null").plain == pretrained_architecture(source)

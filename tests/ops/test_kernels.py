@@ -18,6 +18,7 @@ from mpipe.ops.adam import AdamStep, fused_adam_
 from mpipe.ops.interface import Ops
 from mpipe.ops.loss import cross_entropy_
 from mpipe.ops.residual import Mask
+from mpipe.ops.rotary import HeadNorm
 from mpipe.optim.rule import rule_for
 from mpipe.optim.slot import Step
 from tests.support.units import slot_around
@@ -184,6 +185,33 @@ def test_rotary_positions(random, kernels, dtype, shape, turns):
     compare(lambda x, bias: ours(x, bias, table), theirs, [x], [random(dtype, x[0, 0].numel())], roundings(kernels))
 
 
+@FORMS
+@DTYPES
+@pytest.mark.parametrize(
+    ("lengths", "heads"), [((1,), (1, 3, 2)), ((9, 1, 125), (1, 3, 12)), ((3, 4), (3, 5, 80))], ids=str
+)
+@pytest.mark.parametrize("normed", [False, True], ids=["plain", "normed"])
+def test_packed_positions_and_the_norm_of_each_head(random, kernels, dtype, lengths, heads, normed):
+    angles = 3 * random(torch.float32, max(lengths), heads[2] // 2)
+    table = torch.stack([angles.cos(), angles.sin()], 1)
+    positions = torch.cat([torch.arange(length, device=table.device) for length in lengths])
+
+    def turned(x, gain=None):
+        x, own = F.rms_norm(x, heads[2:], gain, 0.01) if normed else x, angles.double()[positions]
+        pairs = torch.complex(*x.chunk(2, 3)) * torch.polar(torch.ones_like(own), own)[:, None]
+        return torch.cat([pairs.real, pairs.imag], 3)
+
+    def theirs(x, bias, *gains):
+        x = as_if_added(x, bias.view(heads))
+        return turned(x[:, :, :, :-2].flatten(2, 3), *gains[:1]), turned(x[:, :, :, -2], *gains[1:]), x[:, :, :, -1]
+
+    def ours(x, bias, *gains):
+        return Ops(kernels).split_heads(x, bias, table, positions, HeadNorm(0.01, *gains) if normed else None)
+
+    x, gains = random(dtype, 1, len(positions), *heads), [random(dtype, heads[2]) for _ in range(2 * normed)]
+    compare(ours, theirs, [x], [random(dtype, x[0, 0].numel()), *gains], roundings(kernels))
+
+
 class Replay(ParallelGroup):
     """Stands for the other shares of a vocabulary, whose logits it is given."""
 
@@ -294,7 +322,7 @@ def test_kernels_move_the_bytes_that_the_tracer_counts_and_stay_inside_their_ten
         for name, tensor in launched.arguments.items():
             if isinstance(tensor, torch.Tensor):
                 own = addresses[(addresses >= tensor.data_ptr()) & (addresses < tensor.data_ptr() + tensor.nbytes)]
-                is_cached = name in ("weight", "bias", "table")
+                is_cached = name in ("weight", "bias", "table", "positions", "query_gain", "key_gain")
                 moved, found = moved + tensor.itemsize * len(np.unique(own) if is_cached else own), found + len(own)
         assert found == len(addresses)
         assert moved == pytest.approx(launched.moved_bytes, rel=0.005), launched.kernel

@@ -37,6 +37,10 @@ CONFIGS = {
     "qwen2_yarn": _LLAMA
     | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
     | {"rope_parameters": _ORIGINAL | {"rope_type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5}},
+    "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 12, "tie_word_embeddings": True},
+    "qwen3_biased_windowed": _LLAMA
+    | {"model_type": "qwen3", "head_dim": 16, "attention_bias": True, "rms_norm_eps": 1e-2}
+    | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
 }
 
 
@@ -143,6 +147,8 @@ def _block(block, part):
         "attn.{}.norm_{}": first("ln_1", "input_layernorm"),
         "attn.{}.in_{}": interleaved(3, "q_proj", "k_proj", "v_proj"),
         "attn.{}.out_{}": out.t() if part == "weight" else out,
+        "attn.{}.q_norm": first("q_norm"),
+        "attn.{}.k_norm": first("k_norm"),
         "mlp.{}.norm_{}": first("ln_2", "post_attention_layernorm"),
         "mlp.{}.in_{}": interleaved(FFN, "gate_proj", "up_proj", "c_fc"),
         "mlp.{}.out_{}": down.t() if part == "weight" else down,

@@ -13,7 +13,7 @@ from mpipe.interop.fields import Layers
 from mpipe.interop.hf.family import Config
 from mpipe.interop.hf.gpt2 import Gpt2Config
 from mpipe.interop.hf.gpt_neo import GptNeoConfig
-from mpipe.interop.hf.llama import LlamaConfig, MistralConfig, Qwen2Config
+from mpipe.interop.hf.llama import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.utils.hub import CONFIG_FILE, Repository
 
@@ -26,6 +26,7 @@ FAMILIES: dict[str, type[Config]] = {
     "llama": LlamaConfig,
     "mistral": MistralConfig,
     "qwen2": Qwen2Config,
+    "qwen3": Qwen3Config,
 }
 
 

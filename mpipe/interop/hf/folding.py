@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mpipe.model import TensorSpec, WeightSource
 from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.decoder.lora import TOKEN_TABLE
 from mpipe.model.decoder.positions import sinusoids
-from mpipe.model.decoder.units import TOKEN_TABLE
 
 
 def folded_architecture(architecture: Architecture, length: int) -> Architecture:

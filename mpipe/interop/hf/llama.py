@@ -1,4 +1,4 @@
-"""Describes Llama, Mistral and Qwen2 as `transformers` stores them. They differ only in biases and windows."""
+"""Describes Llama, Mistral, Qwen2 and Qwen3 as `transformers` stores them. They differ in biases, windows and norms."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -14,6 +14,7 @@ _MODULES = {
     "embed.tokens": "embed_tokens.weight",
     "attn.norm": "layers.{layer}.input_layernorm.{part}",
     **{name: f"layers.{{layer}}.self_attn.{name[0]}_proj.{{part}}" for name in ("q", "k", "v", "out")},
+    **{f"attn.{name}": f"layers.{{layer}}.self_attn.{name}.{{part}}" for name in ("q_norm", "k_norm")},
     "mlp.norm": "layers.{layer}.post_attention_layernorm.{part}",
     **{name: f"layers.{{layer}}.mlp.{name}_proj.{{part}}" for name in ("gate", "up", "down")},
     "head.norm": "norm.{part}",
@@ -106,3 +107,17 @@ class Qwen2Config(_SharedConfig):
             "max_window_layers": windows.count(None),
             "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
         }
+
+
+class Qwen3Config(Qwen2Config):
+    class_name = "Qwen3ForCausalLM"
+
+    attention_bias: bool
+
+    def architecture(self) -> Architecture:
+        bias = self.attention_bias
+        return replace(super().architecture(), qkv_bias=bias, attention_out_bias=bias, qk_norm=True)
+
+    @classmethod
+    def document(cls, architecture: Architecture) -> dict[str, Any]:
+        return super().document(architecture) | {"attention_bias": architecture.qkv_bias}

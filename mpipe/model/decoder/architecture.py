@@ -35,6 +35,11 @@ class Architecture(DecoderOptions, Model):
         return replace(self, train_layers=None, lora=None)
 
     @property
+    def merged(self) -> "Architecture":
+        """The plain model that the adapters merge into. One on the embedding or the head unties the two."""
+        return replace(self.plain, tied=self.tied and not (self._adapts("embed") or self._adapts("head")))
+
+    @property
     def for_inference(self) -> "Architecture":
         return replace(self.plain, train_layers=0, dropout=0.0, attention_dropout=0.0, activation_dropout=0.0)
 
@@ -53,8 +58,8 @@ class Architecture(DecoderOptions, Model):
     def describe_units(self) -> list[UnitSpec]:
         embed, head = Embedding.describe(self, "embed"), Head.describe(self, "head")
         if self.train_layers is not None or self.lora:
-            embed = replace(_frozen(embed), runs_backward=False)
-            head = replace(_frozen(head), runs_backward=self.train_layers != 0)
+            embed = replace(self._adapted(embed), runs_backward=self._adapts("embed"))
+            head = replace(self._adapted(head), runs_backward=self.train_layers != 0)
         return [embed, *(self._block_unit(kind, layer) for layer in range(self.layers) for kind in self.block), head]
 
     def build_unit(self, name: str, share: Share, kernels: Kernels, group: ParallelGroup) -> DecoderUnit:
@@ -80,11 +85,23 @@ class Architecture(DecoderOptions, Model):
     def _block_unit(self, kind: str, layer: int) -> UnitSpec:
         unit = UNIT_TYPES[kind].describe(self, f"{kind}.{layer}")
         if layer < self.frozen_layers:
-            return replace(_frozen(unit), cost_key=f"frozen_{unit.cost_key}", runs_backward=False, can_defer=False)
+            frozen = replace(_frozen(unit), cost_key=f"frozen_{unit.cost_key}", can_defer=False)
+            return replace(frozen, runs_backward=self._adapts("embed"))
+        if self.lora and set(self.lora.targets) == {"head"}:
+            return replace(_frozen(unit), runs_backward=False, can_defer=False)
+        return self._adapted(unit) if self.lora else unit
+
+    def _adapts(self, target: str) -> bool:
+        return self.lora is not None and target in self.lora.targets
+
+    def _adapted(self, unit: UnitSpec) -> UnitSpec:
+        """Returns the unit frozen, with any adapters that it gets."""
         if not self.lora:
-            return unit
-        adapters = [factor for spec in unit.tensors for _, *pair in adapters_of(self.lora, spec) for factor in pair]
-        return replace(unit, tensors=(*_frozen(unit).tensors, *adapters))
+            return _frozen(unit)
+        found = [(spec.role, pair) for spec in unit.tensors for _, *pair in adapters_of(self.lora, spec)]
+        masks = sum(role in ("in_weight", "weight") for role, _ in found) if self.lora.dropout else 0
+        adapters = [factor for _, pair in found for factor in pair]
+        return replace(unit, tensors=(*_frozen(unit).tensors, *adapters), shared_input_masks=masks)
 
 
 def _frozen(unit: UnitSpec) -> UnitSpec:

@@ -1,7 +1,7 @@
 """LoRA: the adapters' tensors, and the weight sources that add fresh ones to a model or merge trained ones into it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,11 +10,16 @@ from mpipe.model import Matrix, TensorSpec, WeightSource
 from mpipe.model.decoder.options import Lora
 from mpipe.utils.seeds import derive_seed
 
+TOKEN_TABLE = "embed.tokens"
+
 
 def adapters_of(lora: Lora, spec: TensorSpec) -> Iterator[tuple[Matrix, TensorSpec, TensorSpec]]:
     """Yields each targeted matrix of a tensor, with the `rows` and `columns` whose product LoRA adds to it."""
-    unit = spec.name.rpartition(".")[0]
-    for matrix in spec.matrices:
+    unit, matrices = spec.name.rpartition(".")[0], spec.matrices
+    if spec.is_vocabulary:  # A tied head's tensor is named after the embedding, but its adapter is its own.
+        unit = "embed" if spec.role == "tokens" else "head"
+        matrices = (Matrix(unit, range(1)),)
+    for matrix in matrices:
         if len(spec.shape) == 2 and matrix.name in lora.targets:
             rows, columns = f"lora_{matrix.name}_rows", f"lora_{matrix.name}_columns"
             height = spec.shape[0] // spec.rows_each * len(matrix.rows)
@@ -27,7 +32,10 @@ def adapters_of(lora: Lora, spec: TensorSpec) -> Iterator[tuple[Matrix, TensorSp
 
 @dataclass(frozen=True)
 class WithFreshAdapters:
-    """As in PEFT, the factor on the input's side is drawn like `nn.Linear`'s weight, and the other is zero."""
+    """As in PEFT, the factor on the input's side is drawn like `nn.Linear`'s weight, and the other is zero.
+
+    The embedding's are the other way round: its rows are zero, and its columns are normal.
+    """
 
     base: WeightSource
     seed: int
@@ -37,16 +45,18 @@ class WithFreshAdapters:
             return self.base.read(spec, rows)
         _, matrix, factor = spec.role.split("_")
         rows_are_inputs = matrix in ("out", "down")
-        values = torch.zeros(spec.shape)
-        if (factor == "rows") == rows_are_inputs:
+        values, generator = torch.zeros(spec.shape), torch.Generator().manual_seed(derive_seed(self.seed, spec.name))
+        if (matrix, factor) == ("embed", "columns"):
+            values.normal_(generator=generator)
+        elif (factor == "rows") == rows_are_inputs:
             bound = spec.shape[0 if rows_are_inputs else 1] ** -0.5
-            values.uniform_(-bound, bound, generator=torch.Generator().manual_seed(derive_seed(self.seed, spec.name)))
+            values.uniform_(-bound, bound, generator=generator)
         return values[rows.start : rows.stop]
 
 
 @dataclass(frozen=True)
 class Merged:
-    """The weights of a plain model that computes what an adapted one does."""
+    """The weights of a plain model that computes what an adapted one does, which is its `merged` architecture."""
 
     source: WeightSource
     lora: Lora | None
@@ -55,6 +65,8 @@ class Merged:
 
     def read(self, spec: TensorSpec, rows: range) -> Tensor:
         lora = self.lora
+        if spec.is_vocabulary and spec.name not in self.tensors:  # An adapter at either end has untied the head.
+            spec = replace(spec, name=TOKEN_TABLE)
         if not (lora and (adapters := [each for each in adapters_of(lora, spec) if each[1].name in self.tensors])):
             return self.source.read(spec, rows)
         part = spec.part(rows)
@@ -62,6 +74,9 @@ class Merged:
         merged = self.source.read(spec, whole).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         for matrix, left, right in adapters:
             factors = [self.source.read(factor, factor.rows(part)).float() for factor in (left, right)]
+            if len(matrix.rows) == spec.rows_each:  # This needs no second matrix of the vocabulary's size.
+                merged.addmm_(*factors, alpha=lora.scale)
+                continue
             by_part = merged.view(len(part), spec.rows_each, -1)[:, matrix.rows.start : matrix.rows.stop]
             by_part.add_((factors[0] @ factors[1]).view_as(by_part), alpha=lora.scale)
         return merged[rows.start - whole.start : rows.stop - whole.start]

@@ -61,6 +61,9 @@ ARCHITECTURES = {
     "qwen2_5_7b": replace(
         llama(28, 3584, 18944, 28, 4, Rotary(1e6, 131072)), vocab_size=152064, qkv_bias=True, norm_eps=1e-6
     ),
+    "qwen3_8b": replace(
+        llama(36, 4096, 12288, 32, 8, Rotary(1e6, 40960)), vocab_size=151936, qk_norm=True, norm_eps=1e-6
+    ),
 }
 
 HUB_ARCHITECTURES = {
@@ -73,6 +76,7 @@ HUB_ARCHITECTURES = {
     "EleutherAI/gpt-neo-2.7B": "gpt_neo_2_7b",
     "HuggingFaceTB/SmolLM2-135M": "smollm2_135m",
     "Qwen/Qwen2.5-7B": "qwen2_5_7b",
+    "Qwen/Qwen3-8B": "qwen3_8b",
 }
 """Pretrained models whose shape is known without the network."""
 

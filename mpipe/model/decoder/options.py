@@ -11,7 +11,9 @@ class Lora:
     rank: int
     alpha: float
     targets: tuple[str, ...]
+    """The matrices of a block by name, and `embed` and `head`."""
     dropout: float = 0.0
+    """The rate on each adapter's input. The embedding's has none."""
 
     @property
     def scale(self) -> float:
@@ -85,6 +87,8 @@ class DecoderOptions:
     """Only adapters learn, in the blocks that `train_layers` allows."""
     block: tuple[str, ...] = ("attn", "mlp")
     """The types of the units in each block."""
+    qk_norm: bool = False
+    """Each head of the queries and keys goes through an RMSNorm before it is rotated."""
 
     @property
     def frozen_layers(self) -> int:

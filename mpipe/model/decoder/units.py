@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from mpipe.hardware.device import Device
 from mpipe.hardware.kernels import Kernels
 from mpipe.model import KeyValueCache, MicroBatch, ParallelGroup, Unit, Value
-from mpipe.model.decoder.lora import adapters_of
+from mpipe.model.decoder.lora import TOKEN_TABLE, adapters_of
 from mpipe.model.decoder.options import DecoderOptions
 from mpipe.model.decoder.positions import RotaryTable, sinusoids
 from mpipe.model.spec import Axis, Boundary, Matrix, Share, TensorSpec, UnitSpec
 from mpipe.ops.interface import Ops
 from mpipe.ops.linear import Adapter, Linear
-from mpipe.ops.loss import Counted
+from mpipe.ops.loss import Counted, HeadAdapter
 from mpipe.ops.packing import positions
 from mpipe.ops.residual import Mask
+from mpipe.ops.rotary import HeadNorm
 from mpipe.utils.seeds import derive_seed
 
-TOKEN_TABLE = "embed.tokens"
 _UNSHARED = ParallelGroup()
 
 
@@ -56,9 +56,12 @@ class DecoderUnit(nn.Module, Unit):
         return self.decode(value, micro_batch.cache) if micro_batch.decodes else self._run(value, micro_batch, device)
 
     def _run(self, x: Tensor, micro_batch: MicroBatch, device: Device) -> Tensor:
+        self.seed(micro_batch, device)
+        return self.packed(x, micro_batch.lengths) if micro_batch.is_packed else self(x)
+
+    def seed(self, micro_batch: MicroBatch, device: Device) -> None:
         # Tensor-parallel ranks differ by their shares, since each drops attention to heads of its own.
         device.generator.manual_seed(derive_seed(micro_batch.seed, self.name, self.part.start))
-        return self.packed(x, micro_batch.lengths) if micro_batch.is_packed else self(x)
 
     def packed(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
         """Runs one row of sequences. A unit that mixes tokens or knows their positions overrides it."""
@@ -78,10 +81,16 @@ class DecoderUnit(nn.Module, Unit):
     def optional(self, role: str) -> Tensor | None:
         return self._parameters.get(role)
 
+    @property
+    def lora_dropout(self) -> float:
+        return self.options.lora.dropout if self.options.lora and self.training else 0.0
+
 
 class Embedding(DecoderUnit):
     tokens: nn.Parameter
     positions: nn.Parameter
+    lora_embed_rows: nn.Parameter
+    lora_embed_columns: nn.Parameter
 
     @classmethod
     def describe(cls, options: DecoderOptions, name: str) -> UnitSpec:
@@ -117,10 +126,16 @@ class Embedding(DecoderUnit):
 
     def _look_up(self, ids: Tensor) -> Tensor:
         if len(self.part) == self.options.vocab_size:
-            return self.ops.lookup(ids, self.tokens)
+            return self._rows(ids)
         rows = (ids - self.part.start).clamp_(0, len(self.part) - 1)
         here = rows + self.part.start == ids
-        return self.group.all_reduce(self.ops.lookup(rows, self.tokens) * here[:, None])
+        return self.group.all_reduce(self._rows(rows) * here[:, None])
+
+    def _rows(self, rows: Tensor) -> Tensor:
+        hidden, lora = self.ops.lookup(rows, self.tokens), self.options.lora
+        if not (lora and "embed" in lora.targets):
+            return hidden
+        return hidden + self.ops.embedding_adapter(rows, self.lora_embed_rows, self.lora_embed_columns, lora.scale)
 
 
 class _NormedUnit(DecoderUnit):
@@ -181,7 +196,7 @@ class _HalfBlock(_NormedUnit):
 
     @cached_property
     def _adapters(self) -> dict[str, tuple[int, list[tuple[Matrix, TensorSpec, TensorSpec]]]]:
-        lora = self.options.lora if self.spec.runs_backward else None
+        lora = self.options.lora if any(each.trained for each in self.spec.tensors) else None
         return {
             each.role: (each.rows_each, list(adapters_of(lora, each)) if lora else []) for each in self.spec.tensors
         }
@@ -189,10 +204,13 @@ class _HalfBlock(_NormedUnit):
     def _linear(self, role: str) -> Linear:
         (period, specs), lora = self._adapters[role], self.options.lora
         adapters = [Adapter(getattr(self, a.role), getattr(self, b.role), each.rows, period) for each, a, b in specs]
-        return self.ops.linear(getattr(self, role), adapters, lora.scale if lora else 1.0)
+        scale = lora.scale if lora else 1.0
+        return self.ops.linear(getattr(self, role), adapters, scale, self.lora_dropout, self.group.draw_mask_)
 
 
 class Attention(_HalfBlock):
+    q_norm: nn.Parameter
+    k_norm: nn.Parameter
     rotary_table: RotaryTable | None = None
 
     @classmethod
@@ -201,6 +219,12 @@ class Attention(_HalfBlock):
         size, queries = options.head_dim, options.queries_per_head * options.head_dim
         heights = {"q": queries, "k": size, "v": size}, {"out": queries}
         unit = cls.describe_branch(options, name, "kv_heads", heights, (options.qkv_bias, options.attention_out_bias))
+        if options.qk_norm:  # Each rank has the gradient of its own heads.
+            gains = (
+                TensorSpec(f"{name}.{role}", role, (size,), partial=True, initial_value=1.0)
+                for role in ("q_norm", "k_norm")
+            )
+            unit = replace(unit, tensors=(*unit.tensors, *gains))
         window = options.window(int(name.partition(".")[2]))
         return replace(unit, cost_key=f"attn_window_{window}" if window else "attn", cached_width=2 * size)
 
@@ -225,7 +249,8 @@ class Attention(_HalfBlock):
         table = self.rotary_table.between(start, stop, x.device) if self.rotary_table else None
         rows = positions(lengths, x.device) if lengths and self.rotary_table else None
         by_head = x.unflatten(2, (len(self.part), self.options.queries_per_head + 2, -1))
-        return self.ops.split_heads(by_head, self.optional("in_bias"), table, rows)
+        norm = HeadNorm(self.options.norm_eps, self.q_norm, self.k_norm) if self.options.qk_norm else None
+        return self.ops.split_heads(by_head, self.optional("in_bias"), table, rows, norm)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int] = ()) -> Tensor:
         rate = self.options.attention_dropout if self.training else 0.0
@@ -256,6 +281,8 @@ class Head(_NormedUnit):
     """It takes its gradients during the forward pass, so there is nothing to recompute."""
 
     weight: nn.Parameter
+    lora_head_rows: nn.Parameter
+    lora_head_columns: nn.Parameter
 
     @classmethod
     def describe(cls, options: DecoderOptions, name: str) -> UnitSpec:
@@ -265,10 +292,11 @@ class Head(_NormedUnit):
 
     def forward(self, hidden: Tensor, targets: Tensor | Counted, loss_scale: float = 1.0) -> Tensor:
         x, _ = self.share_input(hidden, self.options.final_norm)
-        return self.ops.loss(self.weight, self.part, self.group)(x, targets, loss_scale)
+        return self.ops.loss(self.weight, self.part, self.group, self._adapter())(x, targets, loss_scale)
 
     def _run(self, x: Tensor, micro_batch: MicroBatch, device: Device) -> Tensor:
         assert micro_batch.targets
+        self.seed(micro_batch, device)
         return self(x, Counted.of(micro_batch.targets, device.upload), micro_batch.loss_scale)
 
     def decode(self, x: Tensor, cache: KeyValueCache | None) -> Tensor:
@@ -277,4 +305,9 @@ class Head(_NormedUnit):
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns fp32 logits over this share's vocabulary, for inference."""
         x, _ = self.share_input(hidden, self.options.final_norm)
-        return self.ops.logits(x, self.weight).unflatten(0, hidden.shape[:2])
+        return self.ops.logits(x, self.weight, self._adapter()).unflatten(0, hidden.shape[:2])
+
+    def _adapter(self) -> HeadAdapter | None:
+        if not ((lora := self.options.lora) and "head" in lora.targets):
+            return None
+        return HeadAdapter(self.lora_head_rows, self.lora_head_columns, lora.scale, self.lora_dropout)

@@ -9,7 +9,7 @@ from torch import Tensor
 from mpipe.errors import UserError
 from mpipe.model import TensorSpec, WeightSource
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.decoder.units import TOKEN_TABLE
+from mpipe.model.decoder.lora import TOKEN_TABLE
 from mpipe.utils.seeds import derive_seed
 
 # Rows are drawn in blocks with a seed each, so a rank can draw its share without the rest.

@@ -148,6 +148,8 @@ class Costs:
             forward += 2 * chunks * steps * link.latency_seconds
         if unit.shares_dropout:
             forward += link.seconds(tokens * unit.output.width)
+        if unit.shared_input_masks:
+            forward += link.seconds(tokens * unit.input.width * unit.shared_input_masks)
         return forward, backward and lockstep * backward + all_reduce(unit.input)
 
     def _fetch_seconds(
