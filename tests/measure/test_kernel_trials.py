@@ -66,7 +66,8 @@ def test_a_slower_kernel_is_left_out_unless_all_are_asked_for(card):
     card.slow = {"gelu"}
     verdicts = choose_kernels(card, "fp32", "auto")
     assert verdicts.kept == set(TRITON_KERNELS) - {"gelu"}
-    assert lines_for(verdicts) == ["Rank 0 (cuda:0) uses 7 of 8 fused kernels. Left eager: gelu."]
+    # A CPU has no variable-length attention either.
+    assert lines_for(verdicts) == ["Rank 0 (cuda:0) uses 7 of 9 fused kernels. Left eager: gelu, efficient_varlen."]
     assert choose_kernels(card, "fp32", "fused").kept == set(TRITON_KERNELS)
     assert choose_kernels(card, "fp32", "eager") == ("fp32", (), frozenset(), None)
 
@@ -146,9 +147,9 @@ def test_a_card_without_triton_trains_eagerly_and_says_so_in_one_line(card, monk
 def test_torchs_own_kernels_are_tried_where_they_could_serve_and_dropped_if_they_fail(card):
     card.traits = replace(card_traits((9, 0), True), triton_obstacle="none is installed")
     card.slow = {"cudnn_attention"}
-    verdicts = choose_kernels(card, "bf16", "auto")  # A CPU has neither of the first two.
+    verdicts = choose_kernels(card, "bf16", "auto")  # A CPU has none of them, but falls back from cuDNN.
     assert [(kernel, bool(fault)) for kernel, fault, _ in verdicts.trials] == [
-        *(("fp32_accumulation", True), ("flash_window", True), ("cudnn_attention", False))
+        *(("fp32_accumulation", True), ("flash_window", True), ("cudnn_attention", False), ("flash_varlen", True))
     ]
     assert not verdicts.kept and not choose_kernels(card, "fp32", "auto").trials
 
