@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from mpipe.commands.inference import find_manifest, inference_recipe, start_engine
+from mpipe.commands.inference import inference_job, inference_recipe, start_engine
 from mpipe.commands.invocation import Invocation
 from mpipe.config.keys import find_key
 from mpipe.config.recipe import Recipe
@@ -29,7 +29,7 @@ def evaluate(worker: Worker, recipe: Recipe, as_json: bool) -> int:
     world = worker.world
     for note in recipe.remarks:
         worker.log(note)
-    job = world.once_per_machine(lambda: _with_subset(TextJob.for_inference(recipe), worker))
+    job = world.once_per_machine(lambda: _with_subset(inference_job(recipe), worker))
     words = world.once(job.evaluation_words)
     if not world.once(lambda: job.evaluation_batch().target_count):
         raise SharedError(f"{job.data} has no token to score: all that it would predict is padding.")
@@ -54,8 +54,7 @@ def evaluate(worker: Worker, recipe: Recipe, as_json: bool) -> int:
 
 def _with_subset(job: TextJob, worker: Worker) -> TextJob:
     """Returns the job with the data to score. A plain text is scored whole, unless the model was trained on it."""
-    recipe = job.recipe
-    manifest = find_manifest(recipe.settings.checkpoint.finetune_from_model or "")
+    recipe, manifest = job.recipe, job.trained
     if recipe.settings.task.data is None and not manifest:
         raise UserError("Say what to score: mpipe eval checkpoint=X data=D.")
     job = job.with_tokenizer(worker.log)
@@ -66,5 +65,6 @@ def _with_subset(job: TextJob, worker: Worker) -> TextJob:
         if job is as_trained and "gen_subset" not in recipe.typed:
             job = replace(job, recipe=recipe.with_overrides({find_key("gen_subset"): "valid"}))
     job = job.with_data(worker.log)
-    worker.log(f"Scoring {job.evaluated_part} {job.data}, {recipe.settings.task.tokens_per_sample:,} tokens at a time.")
+    length = "a conversation" if job.workload.mix else f"{recipe.settings.task.tokens_per_sample:,} tokens"
+    worker.log(f"Scoring {job.evaluated_part} {job.data}, {length} at a time.")
     return job

@@ -18,7 +18,15 @@ from mpipe.workers.preflight import preflight
 from mpipe.workers.worker import Worker
 
 _USUAL_LENGTH = 1024
-_SAMPLES_AS_IN_TRAINING = ("tokens_per_sample", "sample_break_mode", "add_bos_token", "text_key", "bpe", "data")
+_SAMPLES_AS_IN_TRAINING = (
+    "tokens_per_sample",
+    "sample_break_mode",
+    "add_bos_token",
+    "text_key",
+    "bpe",
+    "data",
+    "train_on",
+)
 
 
 def inference_recipe(recipe: Recipe, checkpoint: str) -> Recipe:
@@ -39,6 +47,10 @@ def inference_recipe(recipe: Recipe, checkpoint: str) -> Recipe:
 def find_manifest(checkpoint: str) -> Manifest | None:
     folder = find_checkpoint(checkpoint)
     return read_manifest(folder) if folder else None
+
+
+def inference_job(recipe: Recipe) -> TextJob:
+    return TextJob.for_inference(recipe, find_manifest(recipe.settings.checkpoint.finetune_from_model or ""))
 
 
 def start_engine(worker: Worker, job: TextJob) -> tuple[Engine, Forecast]:

@@ -10,6 +10,7 @@ from mpipe.utils.sizes import parse_bytes
 Precision = Literal["fp32", "fp16", "bf16"]
 KernelChoice = Literal["auto", "eager", "fused"]
 BreakMode = Literal["none", "complete", "complete_doc", "eos"]
+TrainOn = Literal["assistant", "last", "all"]
 
 OPTIMIZERS = {
     "adam": "mpipe.optim.adam:Adam",
@@ -124,7 +125,9 @@ class Model(Group):
 
 class Task(Group):
     data: Text | None = _setting(
-        None, "Text, JSON Lines, CSV, or ids from mpipe, fairseq, Megatron, nanoGPT or llm.c. Unset: the sample text."
+        None,
+        "Text, JSON Lines, CSV, conversations, or ids from mpipe, fairseq, Megatron, nanoGPT or llm.c. "
+        "Unset: the sample text.",
     )
     text_key: Text = _setting("text", "The field of JSON Lines, or the column of a table, that holds a document.")
     tokenizer: Text | None = _setting(
@@ -136,12 +139,14 @@ class Task(Group):
     sentencepiece_vocab_size: Count | None = _setting(
         None, "Most pieces in a tokenizer trained on the spot. Unset: the architecture's usual vocabulary."
     )
-    tokens_per_sample: Count = _setting(1024, "Tokens that one sample predicts.")
+    tokens_per_sample: Count = _setting(1024, "Tokens that one sample predicts. A longer conversation is cut.")
     sample_break_mode: BreakMode = _setting(
         "none", "Where samples end: `none` (anywhere), `complete`, `complete_doc`, or `eos` (one line each)."
     )
-    train_on: Literal["assistant", "last", "all"] = _setting(
-        "assistant", "The tokens of a conversation that count: every reply's, the `last` reply's, or `all`."
+    train_on: TrainOn | None = _setting(
+        None,
+        "The tokens of a conversation that count: each `assistant` reply's, the `last` reply's, or `all`. "
+        "Unset: `assistant`, or what the data was prepared with.",
     )
     chat_template: Text | None = _setting(
         None, "A file with a Jinja chat template, for a tokenizer that has none or to replace its own."
@@ -150,7 +155,7 @@ class Task(Group):
 
 
 class Dataset(Group):
-    batch_size: Count | None = _setting(None, "Samples a batch.")
+    batch_size: Count | None = _setting(None, "Samples a batch, or conversations however they are packed.")
     max_tokens: Count | None = _setting(None, "Most tokens a batch. If both limits are set, both hold.")
     required_batch_size_multiple: Count = _setting(
         8, "A batch sized by `max_tokens` is rounded down to a multiple of this, if it is that large."
@@ -287,6 +292,9 @@ class Generation(Group):
     )
     sample_interval_updates: Natural = _setting(0, "In training, write a sample every this many updates; 0 is never.")
     sample_prompt: str = _setting("", "The prompt of those samples.")
+    raw_prompt: bool | None = _setting(
+        None, "Continue a prompt as it is, with no chat template. Unset: only if the model last learnt plain text."
+    )
 
 
 class Settings(Group):

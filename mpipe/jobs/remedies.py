@@ -32,11 +32,13 @@ def narrower(settings: Settings) -> Words:
     return [word for word, is_needed in needed.items() if is_needed]
 
 
-def another_run(settings: Settings, architecture: Architecture, is_pretrained: bool, more_ram: list[Words]) -> Remedies:
+def another_run(
+    settings: Settings, architecture: Architecture, is_pretrained: bool, more_ram: list[Words], longest: int
+) -> Remedies:
     """Yields the remedies that a run cannot resume with: another length, optimizer or shape."""
     unbind, adafactor = unbound(settings), with_adafactor(settings)
     length, narrow = settings.task.tokens_per_sample, narrower(settings)
-    lengths = [[f"tokens_per_sample={length >> n}"] for n in range(1, 16) if length >> n >= _SHORTEST_SAMPLE]
+    lengths = [[f"tokens_per_sample={length >> n}"] for n in range(1, 16) if longest > length >> n >= _SHORTEST_SAMPLE]
     lora = ["lora_rank=8"] if is_pretrained and not architecture.lora else []
     yield lengths[:2]
     for change in (adafactor, lora):

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 from mpipe.checkpoint.directory import CheckpointDirectory, find_checkpoint
-from mpipe.checkpoint.manifest import FORMAT_VERSION
+from mpipe.checkpoint.manifest import FORMAT_VERSION, Manifest
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Settings
 from mpipe.data.batching.feed import EvaluationFeed, TrainingFeed
 from mpipe.data.batching.samples import TokenBatch
 from mpipe.data.batching.words import count_words
+from mpipe.data.chat import prepare as chat_files
+from mpipe.data.chat.feed import ConversationEvaluation, ConversationFeed, train_on_of
+from mpipe.data.chat.files import Conversations
 from mpipe.data.store.streams import Corpus
 from mpipe.data.store.text import Text
 from mpipe.data.store.tokens import WHOLE, TokenData, locate_data, open_corpus
@@ -28,6 +31,7 @@ from mpipe.errors import Say, UserError
 from mpipe.hardware.kernels import Kernels
 from mpipe.interop.hf.base_files import BaseFiles
 from mpipe.interop.hf.configs import options_of, parse
+from mpipe.jobs import chat
 from mpipe.jobs.adapting import resumed_weights, starting_weights
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_files, trained_length
 from mpipe.jobs.remedies import Remedies, Words, another_run, narrower, unbound
@@ -65,7 +69,11 @@ def prepare(recipe: Recipe, out: str | None, say: Say) -> None:
     if not out:
         raise UserError("Say where to write: mpipe prepare data=TEXT out=DIR.")
     job = TextJob.draft(recipe, resuming=False).with_tokenizer(say)
-    prepare_folder(job.data, job.tokenizer_for_text(), Path(out).expanduser(), say)
+    chat.check_settings(recipe, data := job.data, True, say)
+    if isinstance(data, Conversations):
+        chat.prepare_and_show(data, job.tokenizer, recipe.settings, Path(out).expanduser(), say)
+    else:
+        prepare_folder(data, job.tokenizer_for_text(), Path(out).expanduser(), say)
 
 
 def _check_one_dropout(base: BaseFiles, recipe: Recipe) -> None:
@@ -94,11 +102,13 @@ class TextJob:
     """Known after `with_tokenizer` or `with_data`."""
     base: BaseFiles | None = None
     """Known after `with_base_files`."""
+    trained: Manifest | None = None
+    """That of the checkpoint to score or to prompt."""
     no_fit_advice = ""
 
     @staticmethod
-    def for_inference(recipe: Recipe) -> "TextJob":
-        return replace(TextJob.draft(recipe, resuming=False), evaluating=True)
+    def for_inference(recipe: Recipe, trained: Manifest | None = None) -> "TextJob":
+        return replace(TextJob.draft(recipe, resuming=False), evaluating=True, trained=trained)
 
     @staticmethod
     def draft(recipe: Recipe, resuming: bool) -> "TextJob":
@@ -115,15 +125,24 @@ class TextJob:
             recipe, pretrained, resume, text_format=resume.manifest.text_format if resume else FORMAT_VERSION
         )
 
-    @property
+    @cached_property
     def data(self) -> Text | TokenData:
         data = locate_data(self.recipe.settings.task.data, self.recipe.settings.task.text_key)
-        return Format1Text(data.path, data.key) if isinstance(data, Text) and self.text_format == 1 else data
+        if not isinstance(data, Text):
+            return data
+        if self.text_format == 1:
+            return Format1Text(data.path, data.key)
+        return chat.recognised(data, self.recipe.settings, self.tokenizer, self._resumed or self.trained)
+
+    @property
+    def _resumed(self) -> Manifest | None:
+        return self.resume.manifest if self.resume else None
 
     @property
     def plan_depends_on_data(self) -> bool:
         task = self.recipe.settings.task
-        return self.vocabulary_depends_on_data or task.sample_break_mode != "none" or task.add_bos_token
+        varies = task.sample_break_mode != "none" or task.add_bos_token or chat.holds_conversations(self.data)
+        return self.vocabulary_depends_on_data or varies
 
     @property
     def vocabulary_depends_on_data(self) -> bool:
@@ -149,12 +168,15 @@ class TextJob:
     @cached_property
     def training(self) -> TrainingFeed:
         assert self.corpus is not None
-        return TrainingFeed(self.corpus, self.recipe.settings, self._positions)
+        return (ConversationFeed if self.corpus.chat else TrainingFeed)(
+            self.corpus, self.recipe.settings, self._positions
+        )
 
     @cached_property
     def _evaluation(self) -> EvaluationFeed:
         assert self.corpus is not None and self.evaluating
-        return EvaluationFeed(self.corpus, self.recipe.settings, self._positions)
+        feed = ConversationEvaluation if self.corpus.chat else EvaluationFeed
+        return feed(self.corpus, self.recipe.settings, self._positions)
 
     @property
     def _feed(self) -> TrainingFeed | EvaluationFeed:
@@ -170,14 +192,17 @@ class TextJob:
     @property
     def workload(self) -> Workload:
         """It has the longest sample that will run and the most samples in an update, or bounds without the data."""
-        settings = self.recipe.settings
+        settings, mix = self.recipe.settings, None
         if self.corpus:
-            length, samples = self._feed.longest, self._feed.most_samples
+            length, samples, mix = self._feed.longest, self._feed.most_samples, self._feed.mix
+            if mix:
+                replicas = settings.parallel.replicas
+                samples = mix.parts(self.architecture.can_pack, 1 if replicas == "auto" else replicas)
         else:
             length = min(settings.task.tokens_per_sample, settings.dataset.max_tokens or 2**63)
             samples = max(settings.samples_per_batch, 1) * settings.most_batches_per_update
         formats = settings.common.memory_efficient, settings.common.fp32_gradients
-        return Workload(self.architecture, length, samples, *formats, settings.optimizer, self.keeps_keys)
+        return Workload(self.architecture, length, samples, *formats, settings.optimizer, self.keeps_keys, mix)
 
     @property
     def data_identity(self) -> str:
@@ -186,7 +211,9 @@ class TextJob:
         task, dataset = self.recipe.settings.task, self.recipe.settings.dataset
         subset = self.corpus.subsets["eval"] if self.evaluating else self.corpus.train
         keys: dict[str, object] = {"tokens_per_sample": task.tokens_per_sample}
-        if task.sample_break_mode != "none":
+        if self.corpus.chat:
+            keys = chat.identity(self.corpus, subset, self.recipe.settings, self._positions)
+        elif task.sample_break_mode != "none":
             keys |= {"sample_break_mode": task.sample_break_mode, "max_target_positions": self._positions}
             keys |= dataset.model_dump(include={"batch_size", "max_tokens", "required_batch_size_multiple"})
         return ", ".join([subset.fingerprint, *(f"{key}={value}" for key, value in keys.items() if value)])
@@ -198,6 +225,8 @@ class TextJob:
         if not architecture.learned_positions:  # Then it only limits the samples.
             values.pop("max_target_positions", None)
         overrides = {("model", key): value for key, value in values.items()}
+        if self.corpus and self.corpus.chat:
+            overrides["task", "train_on"] = train_on_of(self.corpus, self.recipe.settings)
         return self.recipe.with_overrides(overrides | {("checkpoint", "save_dir"): str(self.recipe.save_dir)}).settings
 
     @property
@@ -213,12 +242,19 @@ class TextJob:
     def training_fingerprint(self, say: Say) -> str:
         """Returns that of the part of a text that training would read. It needs the tokenizer."""
         assert isinstance(self.data, Text)
-        prepared = prepare_cached(self.data, self.tokenizer_for_text(), say)
-        return open_corpus(prepared, {"train": "train"}).train.fingerprint
+        return open_corpus(self._prepared(self.data, True, say), {"train": "train"}).train.fingerprint
+
+    def _prepared(self, data: Text, holds_out: bool, say: Say) -> Path:
+        if isinstance(data, Conversations):
+            return chat_files.prepare_cached(data, chat.templated(self.tokenizer, data), say, holds_out)
+        return prepare_cached(data, self.tokenizer_for_text(), say, holds_out)
 
     def with_tokenizer(self, say: Say) -> "TextJob":
-        tokenizer = self.tokenizer or choose_tokenizer(self.recipe, self.pretrained, self.resume, say)
-        return replace(self, tokenizer=tokenizer)
+        if self.tokenizer:
+            return self
+        tokenizer = choose_tokenizer(self.recipe, self.pretrained, self.resume, say)
+        template = self.recipe.settings.task.chat_template
+        return replace(self, tokenizer=chat.with_chosen_template(tokenizer, template, self._resumed))
 
     def with_base_files(self, say: Say) -> "TextJob":
         """Reads what came with the model, and has it stop at the token that ends the data's documents."""
@@ -228,10 +264,13 @@ class TextJob:
             _check_one_dropout(base, self.recipe)
         if self.tokenizer and self.tokenizer.is_hugging_face:
             base = base.stopping_at(self.tokenizer.end_id, self.corpus.end_id if self.corpus else None)
+        if self.corpus and self.corpus.chat:
+            base = base.stopping_at(*self.corpus.chat.stop_ids)
         return replace(self, base=base)
 
     def with_data(self, say: Say) -> "TextJob":
         """Opens the subsets for training and validation or, if `evaluating`, only the one to score."""
+        chat.check_settings(self.recipe, self.data, not self.evaluating, say)
         corpus = (named := self.with_tokenizer(say))._open_corpus(say)
         if self.pretrained and not (named.tokenizer or self.resume or "vocab_size" in self.recipe.typed):
             corpus.check_ids(self.pretrained.vocab_size)  # Nothing shows that the data's tokenizer extends the model's.
@@ -247,7 +286,9 @@ class TextJob:
                 f"add_bos_token makes samples of {job._feed.longest} tokens, and the model has {job._positions} "
                 "positions. Set max_target_positions to one more than tokens_per_sample."
             )
-        for note in job._feed.notes + job.length_warnings(job._feed.longest):
+        for note in (
+            (corpus.chat.warnings if corpus.chat else []) + job._feed.notes + job.length_warnings(job._feed.longest)
+        ):
             say(note)
         return job
 
@@ -273,7 +314,8 @@ class TextJob:
     def remedies(self, more_ram: list[Words]) -> Remedies:
         settings, is_pretrained = self.recipe.settings, bool(self.pretrained)
         yield [narrower(settings), unbound(settings) + narrower(settings)]
-        yield from [more_ram] if self.resume else another_run(settings, self.architecture, is_pretrained, more_ram)
+        others = another_run(settings, self.architecture, is_pretrained, more_ram, self.workload.tokens_per_sample)
+        yield from [more_ram] if self.resume else others
 
     def build_unit(self, name: str, share: Share, dtype: torch.dtype, kernels: Kernels, group: ParallelGroup) -> Unit:
         return self.architecture.build_unit(name, share, kernels, group)
@@ -300,7 +342,7 @@ class TextJob:
         if given := self.recipe.settings.eval_lm.word_count:
             return given
         encoder = self.tokenizer.encoder() if self.tokenizer else None
-        if encoder is None or not encoder.knows_words:
+        if encoder is None or not encoder.knows_words or self._evaluation.mix:
             return None
         return count_words(self._evaluation.without_context, encoder) or None
 
@@ -335,11 +377,16 @@ class TextJob:
         assert self.base is not None
         return self.base.stop_ids
 
-    def encode_prompt(self, text: str) -> list[int]:
-        ids = self.encoder().encode_prompt(text)
-        if max(ids) >= (size := self.architecture.vocab_size):
-            raise UserError(f"The prompt has token id {max(ids):,}, and the model has {size:,}. Use its own tokenizer.")
-        return ids
+    def prompt(self, text: str) -> chat.Prompt:
+        """Returns it as a user's message if the model has a chat template and has not last learnt plain text."""
+        is_usual = (
+            bool(self.corpus.chat) if self.corpus else bool(text) and chat.takes_messages(self.recipe, self.trained)
+        )
+        prompt = chat.chat_prompt(text, self.tokenizer, self.recipe.settings.generation.raw_prompt, is_usual)
+        prompt = prompt or chat.Prompt(self.encoder().encode_prompt(text), [])
+        if (largest := max(prompt.ids)) >= (size := self.architecture.vocab_size):
+            raise UserError(f"The prompt has token id {largest:,}, and the model has {size:,}. Use its own tokenizer.")
+        return prompt._replace(stop_ids=self.stop_ids + prompt.stop_ids)
 
     def _no_tokenizer(self) -> UserError:
         return UserError(
@@ -356,9 +403,14 @@ class TextJob:
             wanted["valid"] = dataset.valid_subset
         if isinstance(data, Text):
             holds_out = WHOLE not in wanted.values() or len(data.files) > 1
-            corpus = open_corpus(prepare_cached(data, self.tokenizer_for_text(), say, holds_out), wanted)
+            corpus = open_corpus(self._prepared(data, holds_out, say), wanted)
             return replace(corpus, tokenizer=self.tokenizer or corpus.tokenizer)
         corpus = open_corpus(data, wanted)
+        return chat.with_its_template(
+            self._under_own_tokenizer(corpus, data, say), corpus.tokenizer, self.recipe.settings, say
+        )
+
+    def _under_own_tokenizer(self, corpus: Corpus, data: TokenData, say: Say) -> Corpus:
         if self.resume and corpus.tokenizer:  # A resumed run checks the tokens themselves.
             if not (self.tokenizer and self.tokenizer.is_hugging_face and corpus.tokenizer.is_hugging_face):
                 return corpus

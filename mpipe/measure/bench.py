@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 
 from mpipe.config.settings import Precision
-from mpipe.data.batching.samples import Samples, TokenBatch
+from mpipe.data.batching.samples import TokenBatch
 from mpipe.hardware.device import DTYPES, Device, TimeMark
 from mpipe.hardware.meter import on_host
 from mpipe.model import CostKey, MicroBatch, ParallelGroup, Share, TensorSpec, Unit, Value, tensors_of
 from mpipe.model.storage import DEVICE, Place
 from mpipe.optim.slot import Slot, Step
 from mpipe.planner.cost.workload import Workload
+from mpipe.runtime.cutting import largest_micro_batches, usual_micro_batch
 from mpipe.runtime.stage import MicroBatchState, StageRunner
 from mpipe.runtime.state.optimizer import RankOptimizer
 from mpipe.runtime.state.parameters import Parameters
@@ -91,14 +91,24 @@ class UnitBench:
         Parameters([self._unit], device, workload.formats(precision))
         for parameter in self._unit.parameters():
             parameter.detach().uniform_(-0.02, 0.02)
+        self._largest: dict[tuple[int, bool], tuple[int, int, int]] = {}
 
     def run(self, size: int, defers: bool = False) -> Reading:
-        length, width = self._workload.tokens_per_sample, self._unit.spec.input.width
-        tokens = np.arange(size * length + 1) % len(self._workload.model.whole.vocab)
-        micro_batch = TokenBatch(Samples(tokens, length), range(size)).micro_batch(seed=0)
+        """Returns the seconds of a usual micro-batch of this size, and the bytes of the largest."""
+        reading = self._run(usual_micro_batch(self._workload, size), defers)
+        if self._workload.mix is None:
+            return reading
+        if (size, defers) not in self._largest:
+            found = [self._run(each, defers).sizes for each in largest_micro_batches(self._workload, size)]
+            first, second, third = map(max, zip(reading.sizes, *found))
+            self._largest[size, defers] = first, second, third
+        return reading._replace(sizes=self._largest[size, defers])
+
+    def _run(self, batch: TokenBatch, defers: bool) -> Reading:
+        micro_batch, width = batch.micro_batch(seed=0), self._unit.spec.input.width
 
         def make_input() -> Value | None:
-            return _random((size, length, width), self._dtype, self._device) if width else None
+            return _random((*batch.shape, width), self._dtype, self._device) if width else None
 
         return measure_passes(self._unit, self._device, micro_batch, make_input, defers)
 

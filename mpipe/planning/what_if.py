@@ -101,7 +101,8 @@ class WhatIf:
         for key, unit in model.examples.items():
             # Neither the depth, the optimizer nor the size of an update changes a unit's activations.
             tensors = tuple((spec.shape, spec.trained) for spec in unit.tensors)
-            about = (tensors, unit.runs_backward, workload.tokens_per_sample, workload.formats(precision), traits)
+            lengths = workload.tokens_per_sample, workload.mix and workload.mix.most_sequences
+            about = (tensors, unit.runs_backward, lengths, workload.formats(precision), traits)
             for probe in (Probe(key, 1, width) for width in widths(model, key, group_size)):
                 if (probe, about) not in self._traced:
                     self._traced[probe, about] = UnitCost(1.0, 2.0, *tracer.trace(probe).sizes)

@@ -84,7 +84,7 @@ class PlainDisplay(Display):
             *([f"ppl {perplexity(record.loss):.5g}"] if counted == "tokens" else []),
             f"lr {record.lr:.2e}",
             f"gnorm {record.grad_norm:.3g}",
-            f"{record.tokens / record.seconds:,.0f} {counted}/s",
+            f"{record.work / record.seconds:,.0f} {counted}/s",
         ]
 
     def _eta(self) -> str:

@@ -23,6 +23,12 @@ class UpdateRecord(NamedTuple):
     host_peak_bytes: list[int]
     busy_seconds: list[float]
     loss_scale: float | None
+    all_tokens: int | None = None
+    """For conversations, this includes the tokens that do not count in the loss."""
+
+    @property
+    def work(self) -> int:
+        return self.all_tokens or self.tokens
 
 
 class Curves(NamedTuple):
@@ -57,7 +63,7 @@ class Metrics:
         values = {key: value for key, value in record._asdict().items() if value is not None}
         self._write(values)
         curves = {f"train/{key}": values[key] for key in ("loss", "lr", "grad_norm", "loss_scale") if key in values}
-        curves["train/tokens_per_second"] = record.tokens / record.seconds
+        curves["train/tokens_per_second"] = record.work / record.seconds
         curves |= {f"peak_bytes/rank_{rank}": peak for rank, peak in enumerate(record.peak_bytes) if peak}
         for name, value in curves.items():
             self._log_to_tensorboard("add_scalar", name, value, record.update)

@@ -39,7 +39,7 @@ def render(
     *_, prediction = (text := describe_plan(forecast)).splitlines()
     summary = [text.partition("\n")[0], prediction]
     if latest := curves.latest if curves else {}:
-        seconds, tokens = latest["seconds"], latest["tokens"]
+        seconds, tokens = latest["seconds"], latest.get("all_tokens", latest["tokens"])
         rate = f"{tokens / seconds:,.0f} {costs.model.counted}/s"
         summary.append(f"Measured in update {latest['update']}: {rate}, {seconds:.3g} s.")
     parts = [

@@ -1,9 +1,11 @@
 """Describes a plan as people read it."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 
 from mpipe.planner.cost.predict import Forecast, Memory
+from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Replica
 from mpipe.utils.sizes import format_bytes
 
@@ -49,22 +51,31 @@ def _work(forecast: Forecast, rank: int) -> dict[str, str]:
 
 def _update(forecast: Forecast) -> str:
     plan, workload = forecast.plan, forecast.costs.workload
-    count, tokens = workload.samples, workload.samples * workload.tokens_per_sample
+    count, tokens = workload.samples, workload.tokens
     if not workload.model.cuts_batches:
         advice = ". Batches are not cut, so with a lower batch_size and a higher update_freq the devices wait less"
         waits = count < 2 * len(forecast.ranks) > 2
         return f"{count:,} {'batches' if count > 1 else 'batch'}, {tokens:,} samples{advice if waits else ''}"
-    cuts = " or ".join(dict.fromkeys(map(_cut, plan.replicas, plan.split(count))))
+    cuts = " or ".join(dict.fromkeys(map(partial(_cut, workload), plan.replicas, plan.split(count))))
     how = "each replica running" if len(plan.replicas) > 1 else "run as"
+    if mix := workload.mix:
+        return (
+            f"{mix.sequences:,} {'conversations' if mix.sequences > 1 else 'conversation'} of about {tokens:,} tokens, "
+            f"of which {mix.counted:,} count, {how} about {cuts}"
+        )
     return f"{count:,} {'samples' if count > 1 else 'sample'}, {tokens:,} tokens, {how} {cuts}"
 
 
-def _cut(replica: Replica, samples: int) -> str:
+def _cut(workload: Workload, replica: Replica, samples: int) -> str:
     count, groups = (
         replica.micro_batches(samples),
         f" in groups of {replica.group_size}" if replica.group_size > 1 else "",
     )
-    return f"{count} {'micro-batch' if count == 1 else 'micro-batches'} of {replica.micro_batch_size}{groups}"
+    size = str(replica.micro_batch_size)
+    if workload.mix:
+        how = "packed" if workload.packs else "padded"
+        size = f"up to {workload.most_tokens(replica.micro_batch_size):,} {how} tokens"
+    return f"{count} {'micro-batch' if count == 1 else 'micro-batches'} of {size}{groups}"
 
 
 def _spans(units: Sequence[str], model: Sequence[str]) -> str:

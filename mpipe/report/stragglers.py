@@ -27,7 +27,7 @@ class StragglerDetector:
         self._work = [work * factors.get(rank, 1.0) for rank, work in enumerate(self._work)]
 
     def remarks(self, record: UpdateRecord) -> Iterator[str]:
-        self._recent.append([seconds / work / record.tokens for seconds, work in zip(record.busy_seconds, self._work)])
+        self._recent.append([seconds / work / record.work for seconds, work in zip(record.busy_seconds, self._work)])
         if len(self._recent) < _UPDATES or self._has_warned:
             return
         current = [median(of_rank) for of_rank in zip(*self._recent)]
@@ -36,7 +36,7 @@ class StragglerDetector:
         for rank, (now, usual) in enumerate(zip(current, self._usual)):
             if now < _RECOVERED * usual:
                 self._slow_seconds[rank] = 0.0
-            elif now > _SLOWER * usual and usual * record.tokens > LEAST_TELLING_SECONDS:
+            elif now > _SLOWER * usual and usual * record.work > LEAST_TELLING_SECONDS:
                 self._slow_seconds[rank] += record.seconds
                 slow.append(f"rank {rank} ({self._labels[rank]}) takes {now / usual:.1f} times as long")
         if max(self._slow_seconds) >= LASTING_SECONDS:

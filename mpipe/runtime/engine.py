@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from mpipe.planner.cost.simulate import Span
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan import Plan, Replica
 from mpipe.planner.schedule import lead
+from mpipe.runtime.cutting import cut_for, largest_micro_batches
 from mpipe.runtime.executor import Executor, Progress
 from mpipe.runtime.stage import MicroBatchState, NonFinite
 from mpipe.runtime.state.optimizer import RankOptimizer
@@ -98,9 +98,10 @@ class Engine:
             len(replica.stages) > 1, *(each.deferred for each in replica.stages)
         )
         samples = min(samples, groups * replica.group_size * replica.micro_batch_size)
-        length = self._workload.tokens_per_sample
-        batch = TokenBatch(Samples(np.zeros(samples * length + 1, np.int32), length), range(samples))
-        states = [MicroBatchState(each.micro_batch(seed=0)) for each in batch.cut(replica.micro_batch_size)]
+        size = replica.micro_batch_size
+        # A short last micro-batch of conversations may be as full as any.
+        sizes = [size if self._workload.mix else min(size, samples - done) for done in range(0, samples, size)]
+        states = [MicroBatchState(largest_micro_batches(self._workload, each)[0].micro_batch(seed=0)) for each in sizes]
         with self._transport.muted():
             self._executor.run(states, self._workload.model.learns, _ignore, _ignore)
 
@@ -189,13 +190,13 @@ class Engine:
     ) -> float | None:
         if self._replica is None or self._executor is None:
             return 0.0
-        edges = list(pairwise(accumulate(self._shares.split(len(batch.indices)), initial=0)))
-        start, stop = edges[self._plan.replicas.index(self._replica)]
-        parts = batch.part(start, stop).cut(self._replica.micro_batch_size)
+        parts, start, most_at_once = cut_for(
+            batch, self._workload, self._shares, self._plan.replicas.index(self._replica)
+        )
         micro_batches = (part.micro_batch(derive_seed(seed, start, index)) for index, part in enumerate(parts))
         states = [MicroBatchState(replace(each, loss_scale=scale), None, found) for each in micro_batches]
         loss = torch.zeros((), dtype=torch.float64, device=self._device.torch_device)
-        if not self._executor.run(states, training, progress, loss.add_):
+        if not self._executor.run(states, training, progress, loss.add_, most_at_once):
             return None
         self.synchronize()
         # The other ranks of the last stage have the same loss.

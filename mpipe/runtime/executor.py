@@ -20,7 +20,7 @@ from mpipe.optim.slot import Step
 from mpipe.planner.cost.simulate import Span
 from mpipe.planner.plan import Replica
 from mpipe.planner.routes import handovers
-from mpipe.planner.schedule import PASSES, Action, Op, Schedule
+from mpipe.planner.schedule import PASSES, UPDATE, Action, Op, Schedule
 from mpipe.runtime.stage import MicroBatchState, StageRunner
 from mpipe.runtime.state.optimizer import RankOptimizer
 from mpipe.runtime.state.prefetch import Prefetcher
@@ -72,15 +72,25 @@ class Executor:
         """If set, an error in a pass goes here, with what the rank was doing, and the run stops as for a signal."""
 
     def run(
-        self, states: list[MicroBatchState], training: bool, progress: Progress, on_result: Callable[[Tensor], object]
+        self,
+        states: list[MicroBatchState],
+        training: bool,
+        progress: Progress,
+        on_result: Callable[[Tensor], object],
+        most_at_once: int | None = None,
     ) -> bool:
         """Runs the actions before the optimizer's step, and returns False if it stopped early.
 
-        `on_result` gets what the last unit makes of each micro-batch.
+        `on_result` gets what the last unit makes of each micro-batch. The pipeline drains after each `most_at_once`.
         """
-        size, schedule = self._replica.group_size, self._schedule
-        self._groups = groups = [states[start : start + size] for start in range(0, len(states), size)]
-        self._actions = deque((schedule.training if training else schedule.evaluation)(len(groups)))
+        size, actions_for = self._replica.group_size, self._schedule.training if training else self._schedule.evaluation
+        self._groups, self._actions, step = [], deque(), most_at_once or len(states) or 1
+        for own in (states[start : start + step] for start in range(0, len(states), step)):
+            earlier = len(self._groups)
+            self._groups += [own[start : start + size] for start in range(0, len(own), size)]
+            passes = (action for action in actions_for(len(self._groups) - earlier) if action.op not in UPDATE)
+            self._actions += (action._replace(micro_batch=action.micro_batch + earlier) for action in passes)
+        self._actions += actions_for(0)  # These are the update's own.
         done, visits = count(1), sum(len(self._units_of(action)) for action in self._actions if action.op in PASSES)
         self._on_unit, self._on_result = lambda: progress(next(done) / visits), on_result
         self._training, self._abandoned, self._origin, self._marks = training, False, self._device.mark_time(), []

@@ -39,8 +39,10 @@ def settle_job(worker: Worker, recipe: Recipe) -> TextJob:
     if len(set(world.gather((job.data_identity, job.architecture)))) > 1:
         raise SharedError("The machines see different data or models. Give each the same files.")
     if settings.generation.sample_interval_updates:
-        world.once(lambda: job.encode_prompt(settings.generation.sample_prompt))
+        world.once(lambda: job.prompt(settings.generation.sample_prompt))
     assert job.corpus is not None
+    if job.corpus.chat:  # Its own counts have been shown.
+        return job
     valid = f"{job.corpus.valid.length:,} for validation" if job.corpus.valid else "none for validation"
     worker.say(f"Data: {job.corpus.train.length:,} tokens for training, {valid}.")
     return job

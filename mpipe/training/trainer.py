@@ -15,6 +15,7 @@ from mpipe.data.batching.batch import Batch
 from mpipe.data.batching.order import Position
 from mpipe.errors import SharedError
 from mpipe.hardware.host import peak_resident_bytes
+from mpipe.jobs.chat import Prompt
 from mpipe.jobs.job import Job
 from mpipe.jobs.text_job import TextJob
 from mpipe.model import Objective
@@ -69,6 +70,7 @@ class Trainer:
         self._worker, self._job, self._engine = worker, job, engine
         self._saver = Saver(worker.world, job, engine, folder, logger)
         self._logger, self._correction, self._spans = logger, correction_for(planned, job), list[Span]()
+        self._workload = planned.costs.workload
         self._settings = settings = job.recipe.settings
         self._feed, self._failures = job.training, engine.collect_failures()
 
@@ -80,6 +82,7 @@ class Trainer:
             self._scale = (resumed and resumed.loss_scale) or LossScale(settings.common.fp16_init_scale)
         self._saved_when, self._is_time_to_save = time.monotonic(), False
         self._valid_loss: float | None = None
+        self._prompt: Prompt | None = None
         self._recent_losses: deque[float] = deque(maxlen=_SETTLED_UPDATES)
         self._empty_batches = Counter[int]()
         self._validated_at = self._update if resumed else None
@@ -200,9 +203,11 @@ class Trainer:
         )
         learning = (number, epoch, gradients.loss, lr, gradients.norm, batch.target_count)
         memory = [int(peak) if peak >= 0 else None for peak in peaks], list(map(int, host_peaks))
-        record = UpdateRecord(*learning, time.perf_counter() - start, *memory, busy, scale)
+        all_tokens = batch.token_count if self._workload.mix else None
+        record = UpdateRecord(*learning, time.perf_counter() - start, *memory, busy, scale, all_tokens)
         self._logger.update(record)
-        if self._correction and (better := self._correction.better_plan(busy, len(batch.indices))):
+        samples = self._workload.samples if self._workload.mix else len(batch.indices)
+        if self._correction and (better := self._correction.better_plan(busy, samples)):
             self._engine.share_samples(better[0])
             self._logger.rebalanced(*better)
         if number == 1 + self._resumed_at or number == _SETTLED_UPDATES + self._resumed_at:
@@ -304,10 +309,12 @@ class Trainer:
         options, job = self._settings.generation, self._job
         assert isinstance(job, TextJob)
         self._logger.begin("sampling")
-        prompt, seed = job.encode_prompt(options.sample_prompt), derive_seed(self._settings.common.seed, "sample")
-        context = job.workload.tokens_per_sample
+        self._prompt = self._prompt or job.prompt(options.sample_prompt)
+        prompt, stop_ids, is_message = self._prompt
+        context, seed = job.workload.tokens_per_sample, derive_seed(self._settings.common.seed, "sample")
         tokens = continuation(self._engine, self._worker.world, prompt, options, seed, context, cached=False)
-        text = options.sample_prompt + "".join(pieces_of_text(job.encoder(), prompt, tokens, job.stop_ids))
+        pieces = pieces_of_text(job.encoder(), [] if is_message else prompt, tokens, stop_ids)
+        text = options.sample_prompt + "\n" * is_message + "".join(pieces)
         self._agree_on_stopping()
         self._logger.sample(self._update, text)
 

@@ -128,6 +128,7 @@ def test_sampling_stops_at_any_of_the_models_end_tokens(tmp_path):
     GenerationConfig(eos_token_id=[tokenizer.eos_token_id, free[-6]]).save_pretrained(base)
     expected = load_reference(base).generate(**options)[0, :-1]
     words = [f"checkpoint={base}", f"prompt={PROMPT}", "temperature=0", "max_new_tokens=12", "devices=cpu"]
+    words.append("raw_prompt=true")
     said = run_cases(tmp_path, 1, {"text": Case(words, command="generate")}, timeout=200)["text"].ranks[0].said
     assert len(expected) < len(free) - 5
     assert "".join(said[said.index(PROMPT) :]) == tokenizer.decode(expected, skip_special_tokens=True)

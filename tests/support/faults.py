@@ -29,6 +29,7 @@ from mpipe.hardware.cuda import CudaDevice
 from mpipe.hardware.meter import on_host
 from mpipe.measure import kernel_trials, live
 from mpipe.model.decoder import units
+from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.named import ARCHITECTURES
 from mpipe.ops import gradients, launch, linear, loss
 from mpipe.planner import correction, schedule
@@ -406,3 +407,7 @@ def read_only_checkpoints(rank, stop, bad_rank):
         real(path, *arguments, **options)
 
     return _wrapped(rank == bad_rank, (os, "mkdir", refused))
+
+
+def cannot_pack(rank, stop):
+    return mock.patch.object(Architecture, "can_pack", False)

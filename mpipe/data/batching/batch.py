@@ -17,9 +17,13 @@ class Batch(Protocol):
     def target_count(self) -> int:
         """The terms in its summed loss."""
 
+    @property
+    def token_count(self) -> int:
+        """All that passes through the model, whether or not it counts in the loss."""
+
     def part(self, start: int, stop: int) -> "Batch": ...
 
-    def cut(self, size: int) -> Sequence["Batch"]: ...
+    def cut(self, size: int, tile: int) -> Sequence["Batch"]: ...
 
     def micro_batch(self, seed: int) -> MicroBatch: ...
 

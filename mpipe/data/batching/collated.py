@@ -64,7 +64,11 @@ class CollatedBatch:
     def readable_parts(self) -> list["CollatedBatch"]:
         return [self]
 
-    def cut(self, size: int) -> list["CollatedBatch"]:
+    @property
+    def token_count(self) -> int:
+        return self.target_count
+
+    def cut(self, size: int, tile: int = 1) -> list["CollatedBatch"]:
         return [self.part(index, index + 1) for index in range(len(self.indices))]
 
     def load(self) -> Pair:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from mpipe.config.settings import Settings
 from mpipe.data.batching.block_samples import BlockSamples, FromStartToken, WithContext
 from mpipe.data.batching.blocks import BlockOptions, EvenBlocks, ItemBlocks
+from mpipe.data.batching.mix import Mix
 from mpipe.data.batching.order import BatchShuffle, Position, Shuffle
 from mpipe.data.batching.samples import IGNORED, Samples, SampleSet, TokenBatch
 from mpipe.data.store.streams import Corpus, Stream
@@ -30,6 +31,8 @@ class _Cut:
 
 class TrainingFeed:
     """`positions` is the length of the longest sample that the model takes."""
+
+    mix: Mix | None = None
 
     def __init__(self, corpus: Corpus, settings: Settings, positions: int) -> None:
         self._settings, dataset, size = settings, settings.dataset, settings.task.tokens_per_sample
@@ -103,6 +106,8 @@ class TrainingFeed:
 
 class EvaluationFeed:
     """Every sample of one subset, as `fairseq-eval-lm` scores them."""
+
+    mix: Mix | None = None
 
     def __init__(self, corpus: Corpus, settings: Settings, positions: int) -> None:
         stream, total = corpus.subsets["eval"].shards[0], settings.task.tokens_per_sample

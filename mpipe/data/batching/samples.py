@@ -15,8 +15,10 @@ from mpipe.model import MicroBatch
 
 IGNORED = -100
 _TOKENS_IN_MEMORY = 2**19
-_ATTENTION_TILE = 128
+ATTENTION_TILE = 128
 """Attention kernels round a sample's length up to at most this when they size their scratch memory."""
+SCAN_TILE = 256
+"""State-space models round it up to at most this."""
 
 
 class SampleSet(Protocol):
@@ -101,6 +103,10 @@ class TokenBatch:
     def target_count(self) -> int:
         return sum(map(self.samples.scored, self.indices))
 
+    @cached_property
+    def token_count(self) -> int:
+        return sum(map(self.samples.length, self.indices))
+
     def inputs(self) -> Tensor:
         return self._padded(self.samples.inputs, 0)
 
@@ -123,16 +129,17 @@ class TokenBatch:
         size = max(_TOKENS_IN_MEMORY // self.samples.longest, 1)
         return [self.part(start, start + size) for start in range(0, len(self.indices), size)]
 
-    def cut(self, size: int) -> list["TokenBatch"]:
+    def cut(self, size: int, tile: int = ATTENTION_TILE) -> list["TokenBatch"]:
         """Returns parts of like lengths, longest first, each within the memory of `size` of the longest samples.
 
-        So short samples go more than `size` at a time, or a batch of sentences would leave a GPU idle.
+        So short samples go more than `size` at a time, or a batch of sentences would leave a GPU idle. Each takes the
+        memory of a whole number of tiles.
         """
         ordered = sorted(((self.samples.length(index), index) for index in self.indices), key=lambda pair: -pair[0])
         longest, start, batches = self.samples.longest, 0, []
         while start < len(ordered):
             first = ordered[start][0]
-            room = size * longest // min(_ATTENTION_TILE * math.ceil(first / _ATTENTION_TILE), longest)
+            room = size * longest // min(tile * math.ceil(first / tile), longest)
             candidates = enumerate(ordered[start : start + room])
             indices = [index for row, (length, index) in candidates if row < size or 2 * length > first]
             batches.append(TokenBatch(self.samples, indices))

@@ -1,18 +1,33 @@
 """Defines `prepared.json`, which makes a folder of nanoGPT's files a prepared folder."""
 
+from datetime import date
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
+from mpipe.config.settings import TrainOn
 from mpipe.data.store.arrays import FileArray
-from mpipe.data.store.item_ends import DTYPE, WithItemEnds, ends_path
+from mpipe.data.store.item_ends import DTYPE, MARK_TYPE, WithItemEnds, ends_path, marks_path
 from mpipe.errors import UserError, first_problem
 
 FORMAT_VERSION = 2
 DESCRIPTION_FILE = "prepared.json"
 FILES = {"train": "train.bin", "valid": "val.bin", "test": "test.bin"}
+
+
+class Chat(BaseModel):
+    """Describes prepared conversations. Each is an item, and each subset has a `.marks` file beside it."""
+
+    train_on: TrainOn
+    masks: list[TrainOn]
+    """The marks are right for these values of `train_on`."""
+    stop_ids: list[NonNegativeInt]
+    """These tokens end a conversation's last reply."""
+    day: date | None = None
+    """This is the date that the template shows, if it shows one."""
+    warnings: list[str] = []
 
 
 class Description(BaseModel):
@@ -28,6 +43,7 @@ class Description(BaseModel):
     """These subsets have an `.ends` file beside them."""
     source: str | None = None
     """This is a digest of the text and of the choice of tokenizer."""
+    chat: Chat | None = None
 
     @property
     def stored_type(self) -> str:
@@ -47,7 +63,12 @@ class Description(BaseModel):
             return ids
         if not ends_path(path).is_file():
             raise UserError(f"{ends_path(path)} has gone since it was made. Prepare the data again.")
-        return WithItemEnds(ids, FileArray.whole(ends_path(path), DTYPE))
+        ends, marks = FileArray.whole(ends_path(path), DTYPE), marks_path(path)
+        if self.chat is None:
+            return WithItemEnds(ids, ends)
+        if not marks.is_file() or marks.stat().st_size != len(ids) or (ends[len(ends) - 1] if ends else 0) != len(ids):
+            raise UserError(f"{marks} or {ends.path.name} has changed length or gone. Prepare the data again.")
+        return WithItemEnds(ids, ends, FileArray.whole(marks, MARK_TYPE))
 
 
 def read_description(folder: Path) -> Description | None:

@@ -12,6 +12,8 @@ from mpipe.data.store.arrays import CHUNK, FileArray
 from mpipe.errors import UserError
 
 DTYPE = "<i8"
+MARK_TYPE, REPLY, LAST_REPLY = "u1", 1, 2
+"""Each token of a conversation has a mark, which is 0 outside the replies."""
 
 
 class SourceFile(NamedTuple):
@@ -23,6 +25,7 @@ class SourceFile(NamedTuple):
 class WithItemEnds(NamedTuple):
     ids: FileArray
     ends: FileArray
+    marks: FileArray | None = None
 
     def checksum(self) -> int:
         checksum, last = 0, 0
@@ -30,11 +33,17 @@ class WithItemEnds(NamedTuple):
             if (np.diff(ends, prepend=last) < 0).any() or ends[-1] > len(self.ids):
                 raise UserError(f"{self.ends.path} is damaged. Prepare the data again.")
             checksum, last = zlib.crc32(ends.data, checksum), int(ends[-1])
+        for marks in self.marks.chunks() if self.marks else ():
+            checksum = zlib.crc32(marks.data, checksum)
         return checksum
 
 
 def ends_path(ids: Path) -> Path:
     return ids.with_suffix(".ends")
+
+
+def marks_path(ids: Path) -> Path:
+    return ids.with_suffix(".marks")
 
 
 def write_item_ends(ids: FileArray, documents: FileArray, files: Iterable[SourceFile], end_id: int, out: Path) -> None:

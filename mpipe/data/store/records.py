@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from mpipe.errors import UserError
 
 LONGEST_RECORD = 2**26
+_CHUNK = 2**16
+_NOT_SPACE = re.compile(r"\S")
 _DELIMITERS = ",;\t"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -30,6 +32,29 @@ def check_text(chunk: str, path: Path, first_line: int) -> None:
 
 
 def json_documents(file: TextIO, path: Path, key: str) -> Iterator[str]:
+    for where, record in _json_lines(file, path):
+        if not isinstance(record, dict):
+            raise UserError(f'{where} is not an object. Each line must be like {{"{key}": "..."}}.')
+        if not isinstance(document := record.get(key), str):
+            fields = ", ".join([name for name, value in record.items() if isinstance(value, str)][:8])
+            remedy = f"Set text_key to one of its fields: {fields}" if fields else "Mend or remove the line"
+            raise UserError(f'{where} has no text in "{key}". {remedy}.')
+        yield without_surrogates(document)
+
+
+def without_surrogates(text: str) -> str:
+    """Replaces the halves of surrogate pairs, which JSON can spell and no tokenizer takes."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def json_records(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
+    """Yields the values of JSON Lines or of one JSON array, each after the words that name its file and line."""
+    is_array = file.read(_CHUNK).lstrip().startswith("[")
+    file.seek(0)
+    return (_array_items if is_array else _json_lines)(file, path)
+
+
+def _json_lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(_lines(file, path), 1):
         where = f"{path}, line {number},"
         if line.isspace():
@@ -39,13 +64,51 @@ def json_documents(file: TextIO, path: Path, key: str) -> Iterator[str]:
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
             raise UserError(f"{where} is not valid JSON ({reason}). Each line must hold one whole object.") from None
-        if not isinstance(record, dict):
-            raise UserError(f'{where} is not an object. Each line must be like {{"{key}": "..."}}.')
-        if not isinstance(document := record.get(key), str):
-            fields = ", ".join([name for name, value in record.items() if isinstance(value, str)][:8])
-            remedy = f"Set text_key to one of its fields: {fields}" if fields else "Mend or remove the line"
-            raise UserError(f'{where} has no text in "{key}". {remedy}.')
-        yield _SURROGATE.sub("\ufffd", document)  # JSON can spell half a surrogate pair, which no tokenizer takes.
+        yield where, record
+
+
+def _array_items(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
+    """Holds little more than one item at a time. `line` is that of `text[at]`."""
+    text, at, line, decoder = "", 0, 1, json.JSONDecoder()
+
+    def read_on() -> bool:
+        nonlocal text, at
+        more = file.read(max(len(text) - at, _CHUNK))
+        check_text(more, path, line + text.count("\n", at))
+        text, at = text[at:] + more, 0
+        return bool(more)
+
+    def advance(stop: int) -> str:
+        """Moves to the first character from `stop` on that is not a space, and returns it."""
+        nonlocal at, line
+        while True:
+            found = _NOT_SPACE.search(text, stop)
+            stop = found.start() if found else len(text)
+            at, line, stop = stop, line + text.count("\n", at, stop), 0
+            if found or not read_on():
+                return text[at : at + 1]
+
+    def invalid(reason: str, position: int) -> UserError:
+        number = line + text.count("\n", at, position)
+        return UserError(f"{path}, line {number}, is not valid JSON ({reason}). It must hold one array of objects.")
+
+    advance(0)
+    following, count = advance(at + 1), 0
+    while following != "]":
+        try:
+            record, stop = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            if len(text) - at <= LONGEST_RECORD and read_on():
+                continue
+            # The last reading has moved the item to the start of the text.
+            shift = len(getattr(error, "doc", text)) - len(text)
+            raise invalid(getattr(error, "msg", "too large"), getattr(error, "pos", at) - shift) from None
+        yield f"{path}, line {line}, record {(count := count + 1)},", record
+        if (following := advance(stop)) not in (",", "]"):
+            raise invalid("Expecting ',' or ']'", at)
+        following = advance(at + 1) if following == "," else following
+    if advance(at + 1):
+        raise invalid("Extra data", at)
 
 
 def table_documents(file: TextIO, path: Path, key: str) -> Iterator[str]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from mpipe.data.store.arrays import CHUNK, FileArray
 from mpipe.data.store.cache import cached_json
+from mpipe.data.store.description import Chat
 from mpipe.data.store.indexed import Index
 from mpipe.data.store.item_ends import WithItemEnds
 from mpipe.data.tokenize.dictionary import EOS, PAD
@@ -29,12 +30,14 @@ class TokenFile:
     """These two count fairseq's `<pad>` and `</s>` ids, whether or not they mean that here."""
     ends: FileArray | None = None
     """This says where its items end, if `mpipe prepare` recorded that."""
+    marks: FileArray | None = None
+    """This says which tokens of conversations are replies."""
 
     @staticmethod
     def scan(source: FileArray | Index | WithItemEnds) -> "TokenFile":
         if isinstance(source, WithItemEnds):
-            checksum = cached_json("item ends", [source.ids.path, source.ends.path], source.checksum)
-            return replace(TokenFile.scan(source.ids), ends=source.ends, index_checksum=checksum)
+            checksum = cached_json("item ends", [each.path for each in source if each is not None], source.checksum)
+            return replace(TokenFile.scan(source.ids), ends=source.ends, marks=source.marks, index_checksum=checksum)
         ids, index = (source.ids, source) if isinstance(source, Index) else (source, None)
         paths = [ids.path, index.sizes.path] if index else [ids.path]
         return TokenFile(ids, index, *cached_json(f"{ids.dtype} from {ids.offset}", paths, lambda: _scan(ids, index)))
@@ -164,6 +167,8 @@ class Corpus:
     """This ends a document in these ids, which may have been made by other rules than the run's tokenizer has."""
     start_id: int | None = None
     """This starts each document, if mpipe put it there."""
+    chat: Chat | None = None
+    """This is None unless the items are conversations."""
 
     @property
     def train(self) -> Subset:

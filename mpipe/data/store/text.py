@@ -57,7 +57,7 @@ class Text:
         """Returns the files by subset. All are `train`, unless their names tell training data from other data."""
         if self.path is None:
             return {"train": []}
-        found = [path for path in self._listing if self._is_read(path)] if self.path.is_dir() else [self.path]
+        found = [path for path in self.listing if self.is_read(path)] if self.path.is_dir() else [self.path]
         self._check_nothing_is_missed(found)
         if not self.path.is_dir():
             return {"train": found}
@@ -72,7 +72,7 @@ class Text:
 
     @property
     def skipped(self) -> list[Path]:
-        return [path for path in self._listing if not self._is_read(path)]
+        return [path for path in self.listing if not self.is_read(path)]
 
     def digest(self) -> str:
         if self.path is None:
@@ -133,7 +133,7 @@ class Text:
         suffix = path.suffix.lower()
         return "json" if suffix in (*JSON_SUFFIXES, ".json") else "table" if suffix in _TABLE_SUFFIXES else "prose"
 
-    def _is_read(self, path: Path) -> bool:
+    def is_read(self, path: Path) -> bool:
         """Returns whether a file of the folder is data. A link that leads nowhere is, so that reading it says so."""
         if path.name == "dict.txt" or (path.parent == self.path and path.stem.lower() in _ABOUT_THE_FOLDER):
             return False
@@ -172,7 +172,7 @@ class Text:
             raise UserError(f"The data folder {self} has no train.bin, no .idx and no text ({suffixes}).{others}")
 
     @cached_property
-    def _listing(self) -> list[Path]:
+    def listing(self) -> list[Path]:
         """Returns the folder's files. Linked folders are followed, each once however many links lead to it."""
         if self.path is None or not self.path.is_dir():
             return []

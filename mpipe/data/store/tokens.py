@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from mpipe.data.store.arrays import FileArray
-from mpipe.data.store.description import FILES, read_description
+from mpipe.data.store.description import FILES, Chat, read_description
 from mpipe.data.store.indexed import Index, is_indexed, read_index
 from mpipe.data.store.item_ends import WithItemEnds
 from mpipe.data.store.streams import Corpus, Stream, Subset, TokenFile
@@ -45,6 +45,7 @@ class _Contents:
     subsets: _Subsets
     tokenizer: Tokenizer | None = None
     has_start_tokens: bool = False
+    chat: Chat | None = None
 
 
 def locate_data(setting: str | None, text_key: str = "text") -> Text | TokenData:
@@ -92,7 +93,7 @@ def open_corpus(data: TokenData | Path, wanted: Mapping[str, str] | None = None)
                 continue
             raise UserError(f"The data {empty[0]} is empty: it has no token to predict.")
         subsets[use] = subset
-    corpus = Corpus(subsets, shards[0].tokenizer, 0)
+    corpus = Corpus(subsets, shards[0].tokenizer, 0, chat=shards[0].chat)
     largest, file = corpus.largest_id()
     if corpus.tokenizer is None:
         if file.index and file.index.is_fairseq:
@@ -138,7 +139,7 @@ def _list(path: Path) -> _Contents:
         arrays: _Subsets = {name: [partial(description.open, path, name)] for name in description.subsets}
         if description.is_one_text:
             arrays[WHOLE] = arrays["train"] + arrays["valid"]
-        return _Contents(arrays, find_tokenizer(str(path)), description.format_version > 1)
+        return _Contents(arrays, find_tokenizer(str(path)), description.format_version > 1, description.chat)
     by_subset: _Subsets = {}
     files = sorted(path.glob("[!.]*.bin"), key=_in_numeric_order)
     if (path / FILES["train"]).is_file():

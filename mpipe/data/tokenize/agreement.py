@@ -92,6 +92,8 @@ def _moved_tokens(old: Encoder, new: Encoder) -> set[int]:
 
 
 def _warn_of_other_special_tokens(corpus: Corpus, ours: Encoder, data: str, say: Say) -> None:
+    if corpus.chat:  # Its template has put all the special tokens there.
+        return
     first = next(iter(corpus.subsets.values())).shards[0][: len(ours.start_ids)].tolist()
     remedy = "Give the text itself, or prepare it again with the model's tokenizer."
     if ours.end_id is not None and corpus.end_id != ours.end_id:

@@ -38,7 +38,7 @@ class Format1Text(Text):
     def _kind(self, path: Path) -> Kind:
         return "json" if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else "prose"
 
-    def _is_read(self, path: Path) -> bool:
+    def is_read(self, path: Path) -> bool:
         return path.suffix.lower() in _SUFFIXES and path.name != "dict.txt" and path.is_file()
 
     def _check_nothing_is_missed(self, found: list[Path]) -> None:
@@ -46,7 +46,7 @@ class Format1Text(Text):
             raise UserError(f"The data folder {self} has none of the text that the run was started on.")
 
     @cached_property
-    def _listing(self) -> list[Path]:
+    def listing(self) -> list[Path]:
         found = []
         for folder, folders, names in os.walk(self.path) if self.path else ():
             folders[:] = [name for name in folders if not name.startswith(".")]

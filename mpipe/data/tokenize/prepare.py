@@ -29,7 +29,7 @@ _SECONDS_BETWEEN_LINES = 15
 def prepare_cached(text: Text, tokenizer: Tokenizer | int, say: Say, holds_out: bool = True) -> Path:
     """Returns the prepared folder for a text. A number in place of a tokenizer trains one of that size."""
     root = cache_entry("text", type(text).__name__, text.digest())
-    _mention_skipped(text, say)
+    mention_skipped(text, say)
     if isinstance(tokenizer, int):
         home = root / f"sentencepiece-{tokenizer}"
         if not is_cached(home, SENTENCEPIECE_FILE):
@@ -63,15 +63,18 @@ def prepare_folder(text: Text | TokenData, tokenizer: Tokenizer | int, out: Path
         say(f"{out} is up to date.")
         if is_old:
             say("It is in format 1, and keeps its ids. New runs are better off with a folder that is prepared afresh.")
-    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
-        what = "was prepared from another text or tokenizer" if description else "exists and is not an empty folder"
-        raise UserError(f"{out} {what}. Remove it, or choose another out.")
     else:
-        _mention_skipped(text, say)
+        check_free(out, "was prepared from another text or tokenizer" if description else None)
+        mention_skipped(text, say)
         chosen = _train(text, tokenizer, say) if isinstance(tokenizer, int) else tokenizer
         description = write_prepared(text, chosen, out.resolve(), source, say)
     counts = ", ".join(f"{count:,} in {subset}" for subset, count in description.subsets.items())
     say(f"Tokens: {counts}, from a vocabulary of {description.vocab_size:,}. Train on them with data={out}.")
+
+
+def check_free(out: Path, what: str | None) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} {what or 'exists and is not an empty folder'}. Remove it, or choose another out.")
 
 
 def _source(text: Text, choice: str | int) -> str:
@@ -89,7 +92,7 @@ def _old_source(text: Text, tokenizer: Tokenizer | int, out: Path) -> str:
     return _source(old_text, hashlib.sha256(content).hexdigest())
 
 
-def _mention_skipped(text: Text, say: Say) -> None:
+def mention_skipped(text: Text, say: Say) -> None:
     if len(text.files) > 1:
         counts = ", ".join(f"{len(each)} {name}" for name, each in text.files.items())
         say(f"Files of {text}, by their names: {counts}.")
@@ -100,7 +103,7 @@ def _mention_skipped(text: Text, say: Say) -> None:
 
 def _train(text: Text, size: int, say: Say) -> Tokenizer:
     say(f"Training a SentencePiece tokenizer of up to {size:,} pieces on {text}.")
-    with _progress_bar("sampling", say) as progress:
+    with progress_bar("sampling", say) as progress:
         return run_in_child(partial(sample_and_train, text, size), progress)
 
 
@@ -122,7 +125,7 @@ def write_prepared(
         paths["valid"].touch()
         for subset in text.files:
             valid = paths["valid"] if holds_out and subset == "train" and "valid" not in text.files else None
-            with _progress_bar(subset, say) as progress:
+            with progress_bar(subset, say) as progress:
                 work = partial(encode, text, subset, tokenizer, paths[subset], dtype.str, valid=valid)
                 is_in_order &= run_in_child(work, progress)
         counts = {subset: path.stat().st_size // dtype.itemsize for subset, path in paths.items() if path.exists()}
@@ -138,12 +141,12 @@ def write_prepared(
             source=source,
         )
         tokenizer.save(building)
-        (building / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2))
+        (building / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2, exclude={"chat"}))
     return description
 
 
 @contextmanager
-def _progress_bar(label: str, say: Say) -> Iterator[Progress]:
+def progress_bar(label: str, say: Say) -> Iterator[Progress]:
     """Shows a bar on a terminal, and now and then a line anywhere else."""
     if sys.stderr.isatty():
         from rich import console, progress

@@ -73,7 +73,7 @@ def predict(plan: Plan, costs: Costs) -> Forecast:
         host[device.machine] += device.process_bytes + rank.offloaded_bytes + (rank.peak_bytes if device.is_cpu else 0)
         offloaded[device.machine] += rank.offloaded_bytes
     shortfall = max(size - costs.host_room(machine) for machine, size in offloaded.items())
-    tokens_per_second = workload.samples * workload.tokens_per_sample / seconds
+    tokens_per_second = workload.tokens / seconds
     return Forecast(plan, costs, seconds, tokens_per_second, max(host.values()), max(shortfall, 0), ranks)
 
 

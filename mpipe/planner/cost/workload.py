@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from mpipe.config.settings import Optimizer, Precision
+from mpipe.data.batching.mix import Mix
 from mpipe.hardware.device import DTYPES
 from mpipe.model import Boundary, Model, TensorSpec
 from mpipe.model.storage import FP32, Format, Formats, Storage
@@ -31,6 +32,22 @@ class Workload:
     optimizer: Optimizer = field(default_factory=Optimizer)
     keeps_keys: bool = False
     """Attention keeps its keys and values, as in generating text."""
+    mix: Mix | None = None
+    """For conversations. A sample then has the memory of the longest, and the time of its share of a usual update."""
+
+    @property
+    def packs(self) -> bool:
+        return self.mix is not None and self.model.can_pack
+
+    @property
+    def tokens(self) -> int:
+        """Those of one update."""
+        return self.mix.tokens if self.mix else self.samples * self.tokens_per_sample
+
+    def most_tokens(self, size: int) -> int:
+        """Returns the most that a micro-batch of this size holds."""
+        room = size * self.tokens_per_sample
+        return min(room, self.mix.most_tokens) if self.mix and self.packs else room
 
     @property
     def rule(self) -> Rule:

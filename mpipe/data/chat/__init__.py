@@ -1,0 +1,1 @@
+"""Conversations: their records, chat templates, the tokens that count, and their prepared files."""

@@ -1,0 +1,137 @@
+"""Turns conversations into ids, with a mark on each token that says whose it is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from datetime import date
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from mpipe.config.settings import TrainOn
+from mpipe.data.chat.files import Conversations
+from mpipe.data.chat.records import Conversation, RecordError, read_conversation
+from mpipe.data.chat.replies import ReplyFinder, Span
+from mpipe.data.chat.template import ChatTemplate
+from mpipe.data.store.arrays import FileArray
+from mpipe.data.store.item_ends import DTYPE, LAST_REPLY, MARK_TYPE, REPLY, SourceFile, ends_path, marks_path
+from mpipe.data.store.text import Progress
+from mpipe.data.tokenize.hold_out import hold_out
+from mpipe.data.tokenize.tokenizer import Tokenizer
+from mpipe.errors import UserError
+
+_AT_ONCE = 256
+_PROBE = "mpipe7c41probe"
+
+_Rendered = tuple[str, list[tuple[Span, int]]]
+"""This is a text, and the spans in it with their marks."""
+
+
+@dataclass
+class Findings:
+    masks: set[TrainOn] = field(default_factory=lambda: {"assistant", "last", "all"})
+    """The marks are right for these values of `train_on`."""
+    stop_ids: list[int] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, train_on: TrainOn, day: date | None = None) -> None:
+        self._template, self._train_on = ChatTemplate(tokenizer, day), train_on
+        self._finder, self._checked = ReplyFinder(self._template), set[str]()
+        self._added = self._template.backend.get_added_tokens_decoder()
+        self._findings = Findings()
+
+    @property
+    def findings(self) -> Findings:
+        return replace(self._findings, stop_ids=list(map(self._template.backend.token_to_id, self._finder.endings)))
+
+    def encode(self, records: Iterator[tuple[str, object]]) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Yields the ids and the marks of records, each of which comes with its file and line."""
+        while rendered := [self._render(*each) for each in islice(records, _AT_ONCE)]:
+            encodings = self._template.backend.encode_batch([text for text, _ in rendered], add_special_tokens=False)
+            for (text, spans), encoding in zip(rendered, encodings):
+                ids, marks = encoding.ids, np.zeros(len(encoding), MARK_TYPE)
+                starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+                for (start, stop), mark in spans:
+                    own = np.flatnonzero((stops > start) & (starts < stop))
+                    # The generation prompt's last token may have swallowed the space with which a reply begins.
+                    is_prompts = len(own) and ids[own[0]] in self._added and text[starts[own[0]] : start].strip()
+                    marks[own[1:] if is_prompts else own] = mark
+                yield ids, marks
+
+    def _render(self, where: str, record: object) -> _Rendered:
+        try:
+            conversation = read_conversation(record)
+            if self._train_on != "all":
+                self._finder.habits(conversation)  # A fault of the template itself is not this record's.
+            text = self._template.render(conversation := self._template.adapted(conversation))
+            self._check_nothing_is_lost(conversation, text, where)
+            return text, self._spans(conversation, text)
+        except RecordError as error:
+            raise UserError(f"{where} {error}.") from None
+
+    def _spans(self, conversation: Conversation, text: str) -> list[tuple[Span, int]]:
+        """Also finds those that `train_on` does not need, if it can, so that the files serve any setting."""
+        spans, replies, masks = [], conversation.replies, self._findings.masks
+        for place in replies:
+            needing: set[TrainOn] = {"assistant", "last"} if place == replies[-1] else {"assistant"}
+            try:
+                if needing & masks:
+                    mark = LAST_REPLY if place == replies[-1] else REPLY
+                    spans.append((self._finder.find(conversation, text, place), mark))
+            except (RecordError, UserError):
+                if self._train_on in needing:
+                    raise
+                masks -= needing
+        return spans
+
+    def _check_nothing_is_lost(self, conversation: Conversation, text: str, where: str) -> None:
+        """Warns of a template that ignores tools, or a role. Each is tried on the first record that has it."""
+        messages, lost = conversation.messages, []
+        for place, message in enumerate(messages):
+            if (role := message["role"]) not in self._checked and role != "assistant":
+                self._checked.add(role)
+                probed = [*messages[:place], message | {"content": _PROBE}, *messages[place + 1 :]]
+                lost += [] if _PROBE in self._template.render(conversation, probed) else [f"{role} messages"]
+        if conversation.tools and "tools" not in self._checked:
+            self._checked.add("tools")
+            lost += ['the list of "tools"'] if self._template.render(replace(conversation, tools=None)) == text else []
+        self._findings.warnings += [
+            f"Warning: the chat template leaves out {what}, as in {where} so the model never sees that."
+            for what in lost
+        ]
+
+
+def encode_subset(
+    data: Conversations,
+    subset: str,
+    tokenizer: Tokenizer,
+    path: Path,
+    dtype: str,
+    progress: Progress,
+    valid: Path | None,
+) -> Findings:
+    """Writes a subset's ids, marks and ends, and moves some conversations to `valid` if that is given."""
+    encoder, sources, total = ChatEncoder(tokenizer, data.train_on, data.day), list[SourceFile](), 0
+    with TemporaryDirectory(dir=path.parent) as scratch:
+        listed = Path(scratch, "ends")
+        with path.open("wb") as id_file, marks_path(path).open("wb") as mark_file, listed.open("wb") as end_file:
+            for records in data.records_by_file(subset, progress):
+                count = 0
+                for ids, marks in encoder.encode(records):
+                    total, count = total + len(ids), count + 1
+                    id_file.write(np.array(ids, dtype).data)
+                    mark_file.write(marks.data)
+                    end_file.write(total.to_bytes(8, "little"))
+                sources.append(SourceFile(count, is_prose=False))
+        if not total:
+            raise UserError(f"The data {data.files[subset][0]} is empty. Give a file with conversations in it.")
+        ends, plain = FileArray.whole(listed, DTYPE), tokenizer.encoder()
+        if valid:  # Which records go depends on their lengths alone, so the marks go where their ids will.
+            hold_out(FileArray.whole(marks_path(path), MARK_TYPE), ends, sources, plain, marks_path(valid))
+        ends_path(path).write_bytes(listed.read_bytes())
+        if valid:
+            hold_out(FileArray.whole(path, dtype), ends, sources, plain, valid)
+    return encoder.findings
