@@ -2,10 +2,12 @@
 
 from mpipe.commands.invocation import Invocation
 from mpipe.config.recipe import Recipe
+from mpipe.jobs.adapting import referable
 from mpipe.jobs.text_job import TextJob
 from mpipe.measure.kernel_trials import choose_on_every_rank
 from mpipe.report.plan_table import table
 from mpipe.training.run_folder import RunFolder
+from mpipe.training.saving import checkpoint_bytes
 from mpipe.utils.sizes import format_bytes
 from mpipe.workers.preflight import backend_name, gather_reports, kernel_lines, machine_lines, warnings
 from mpipe.workers.worker import Worker
@@ -32,8 +34,8 @@ def doctor(worker: Worker, recipe: Recipe) -> int:
     free = worker.world.once(lambda: RunFolder(recipe.save_dir, worker.world).free_bytes())
     lines += [*machine_lines(reports), f"The disk of {recipe.save_dir} has {format_bytes(free)} free."]
     if recipe.settings.samples_per_batch and not recipe.settings.checkpoint.no_save:
-        workload = worker.world.once(lambda: TextJob.draft(recipe, resuming=False).workload)
-        size = max(map(workload.checkpoint_bytes, set(devices.precisions)))
+        job = worker.world.once(lambda: TextJob.draft(recipe, resuming=False))
+        size = worker.world.once(lambda: checkpoint_bytes(job, devices.precisions, referable(job)))
         lines[-1] += f" A checkpoint takes {format_bytes(size)}."
         if free < 2 * size:
             problems.append("Warning: there is no room for a checkpoint beside the one that it replaces.")

@@ -1,19 +1,29 @@
 """Writes a run's checkpoints, keeps what they say of it true, and removes those that are surplus."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from mpipe.checkpoint.manifest import Manifest
 from mpipe.checkpoint.retention import is_far_worse
 from mpipe.config.recipe import to_document
+from mpipe.config.settings import Precision
 from mpipe.data.batching.order import Position
 from mpipe.distributed.world import World
 from mpipe.errors import SharedError
 from mpipe.jobs.job import Job
+from mpipe.model import TensorSpec
 from mpipe.optim.loss_scale import LossScale
 from mpipe.runtime.engine import Engine
 from mpipe.training.run_folder import RunFolder
 from mpipe.training.run_logger import RunLogger
+
+
+def checkpoint_bytes(job: Job, precisions: Iterable[Precision], left_out: Iterable[TensorSpec]) -> int:
+    """Returns the most that a checkpoint takes without these frozen tensors."""
+    workload, elements = job.workload, sum(spec.elements for spec in left_out)
+    return max(
+        workload.checkpoint_bytes(each) - workload.formats(each).weight.nbytes(elements) for each in set(precisions)
+    )
 
 
 class RunState(NamedTuple):

@@ -11,13 +11,14 @@ from mpipe.hardware.host import release_freed_memory
 from mpipe.jobs.adapting import base_reference, referable
 from mpipe.jobs.job import Job
 from mpipe.jobs.text_job import TextJob
-from mpipe.model import TensorSpec, WeightSource
+from mpipe.model import WeightSource
 from mpipe.planner import plan_file
 from mpipe.planner.cost.predict import Forecast
 from mpipe.planning.choice import PLAN_FILE, refuse_the_hopeless
 from mpipe.runtime.engine import Engine
 from mpipe.training.rehearsal import fit_engine
 from mpipe.training.run_folder import RunFolder
+from mpipe.training.saving import checkpoint_bytes
 from mpipe.utils.files import write_atomically
 from mpipe.utils.sizes import format_bytes
 from mpipe.workers.worker import Worker
@@ -74,23 +75,17 @@ def _refer_to_base(worker: Worker, job: Job, folder: RunFolder, start: WeightSou
     world.heartbeat.begin("taking the base model's checksums")
     reference = world.once(lambda: base_reference(job, start, world.heartbeat.beat))
     left_out = [job.architecture.tensors[name] for name in reference.checksums] if reference else []
-    world.once(lambda: folder.check_room(_checkpoint_bytes(worker, job, left_out)))
+    world.once(lambda: folder.check_room(checkpoint_bytes(job, worker.devices.precisions, left_out)))
     if reference:
         folder.refer_to(reference)
         worker.say(f"Checkpoints leave out the frozen weights of {reference.name}, so they need that model.")
-
-
-def _checkpoint_bytes(worker: Worker, job: Job, left_out: list[TensorSpec]) -> int:
-    workload, elements = job.workload, sum(spec.elements for spec in left_out)
-    precisions = set(worker.devices.precisions)
-    return max(workload.checkpoint_bytes(each) - workload.formats(each).weight.nbytes(elements) for each in precisions)
 
 
 def _check_disk(worker: Worker, job: Job, folder: RunFolder) -> None:
     settings = job.recipe.settings
     if settings.checkpoint.no_save:
         return
-    size = _checkpoint_bytes(worker, job, referable(job))
+    size = checkpoint_bytes(job, worker.devices.precisions, referable(job))
     folder.check_room(size)
     most = most_on_disk(settings.checkpoint, settings.optimization.max_update, job.training.validation is not None)
     if (needed := (most - len(folder.directory.checkpoints())) * size) > (free := folder.free_bytes()):

@@ -12,7 +12,11 @@ import mpipe
 from mpipe.checkpoint.manifest import DamagedError, read_manifest
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.commands.export import export, export_adapter
+from mpipe.config.recipe import load_recipe
 from mpipe.errors import UserError
+from mpipe.jobs.adapting import referable
+from mpipe.jobs.text_job import TextJob
+from mpipe.training.saving import checkpoint_bytes
 from tests.runtime.test_equivalence import TOLERANCE
 from tests.support import families, layouts, oracle
 from tests.support.adapters import load_adapter, make_adapter
@@ -167,6 +171,28 @@ def test_what_no_lasting_base_has_is_stored(runs):
     assert frozen("grown") == {"embed.tokens"}
     assert frozen("second") == set()
     assert frozen("narrower") == {f"{unit}.{side}_weight" for unit in U[1:-1] for side in ("in", "out")}
+
+
+@pytest.mark.parametrize(("name", "resuming"), [("whole", False), ("on_full", False), ("narrower", True)])
+def test_the_room_that_is_asked_for_is_what_a_checkpoint_takes(runs, name, resuming):
+    job = TextJob.draft(load_recipe(str(runs[name].folder / "recipe.yaml"), {}), resuming)
+    tensors = (each for path in newest(runs[name].folder).glob("*.safetensors") for each in load_file(path).values())
+    assert checkpoint_bytes(job, ["fp32"], referable(job)) == sum(tensor.nbytes for tensor in tensors)
+
+
+def test_an_adapter_is_read_by_its_name_on_the_hub(runs, folder, monkeypatch):
+    cached = folder / "hub" / "models--someone--adapter"
+    export_adapter(str(runs["whole"].folder), snapshot := cached / "snapshots" / COMMIT, len)
+    config = json.loads((snapshot / "adapter_config.json").read_text())
+    pinned = {"base_model_name_or_path": "someone/tiny", "revision": COMMIT}
+    (snapshot / "adapter_config.json").write_text(json.dumps(config | pinned))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(COMMIT)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    torch.testing.assert_close(
+        mpipe.load("someone/adapter")(IDS), mpipe.load(runs["whole"].folder)(IDS), rtol=0, atol=1e-5
+    )
 
 
 def test_damage_to_the_adapters_is_found(runs, tmp_path):
