@@ -151,7 +151,7 @@ def test_greedy_tokens_match_transformers(folders, name):
     torch.testing.assert_close(scores, model(ids).logits[:, 17:-1], atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["gpt_neo", "llama3_tied_wide_heads", "qwen2_yarn"])
+@pytest.mark.parametrize("name", ["gpt_neo", "llama3_tied_wide_heads", "qwen2_yarn", "qwen3_biased_windowed"])
 def test_decoding_with_adapters_on_unequal_shares(folders, name):
     architecture, source = with_adapters(folders[name])
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 TOLERANCE, SAMPLES, UPDATES = 1e-4, 3, 2
 U = units(LAYERS)
-MODELS = ["gpt_neo", "llama3_tied_wide_heads", "qwen2_yarn"]
+MODELS = ["gpt_neo", "llama3_tied_wide_heads", "qwen2_yarn", "qwen3_biased_windowed"]
 PLANS = {
     "one_worker": [rank(U), rank([])],
     "pipeline_that_offloads": [rank(U[:2], recompute=U[1:2], offload_optimizer=U[:1]), rank(U[2:], stream=U[2:-1])],

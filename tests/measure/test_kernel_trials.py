@@ -151,7 +151,8 @@ def test_torchs_own_kernels_are_tried_where_they_could_serve_and_dropped_if_they
     assert [(kernel, bool(fault)) for kernel, fault, _ in verdicts.trials] == [
         *(("fp32_accumulation", True), ("flash_window", True), ("cudnn_attention", False), ("flash_varlen", True))
     ]
-    assert not verdicts.kept and not choose_kernels(card, "fp32", "auto").trials
+    assert not verdicts.kept
+    assert [trial.kernel for trial in choose_kernels(card, "fp32", "auto").trials] == ["efficient_varlen"]
 
 
 @pytest.mark.slow

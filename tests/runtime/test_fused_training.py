@@ -18,7 +18,7 @@ from tests.support.workers import Case, run_cases
 pytestmark = pytest.mark.slow
 
 U = units(LAYERS)
-MODELS = ["gpt2", "llama", "qwen2_yarn"]
+MODELS = ["gpt2", "llama", "qwen2_yarn", "qwen3"]
 SHARES = [((0, 2), (0, 9), (0, 70)), ((2, 3), (9, FFN), (70, VOCAB))]
 PLANS = {
     "one_worker": ([rank(U, loss_chunk=11), rank([])], 3),

@@ -23,6 +23,7 @@ from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import card_traits
 from mpipe.model import ParallelGroup
 from mpipe.model.decoder.named import named_architecture
+from mpipe.model.decoder.options import Lora
 from mpipe.ops.interface import Ops
 from mpipe.ops.launch import compiling, find_kernel, intercepting
 from mpipe.optim.rule import rule_for
@@ -32,12 +33,13 @@ from mpipe.runtime.state.parameters import Parameters
 from tests.support.units import formats, micro_batch_state, slot_around
 
 # Real widths: GPT-2 XL's has biases and dropout, and Qwen's has rotary positions and grouped heads.
-# Qwen3 also norms each head, and runs packed.
+# Qwen3 also norms each head, and runs packed when all of it learns.
 MODELS = [
     replace(named_architecture("gpt2_xl"), layers=1),
     replace(named_architecture("transformer_lm_gpt2_big"), layers=1),
     replace(named_architecture("qwen2_5_7b"), layers=1),
     replace(named_architecture("qwen3_8b"), layers=1),
+    replace(named_architecture("qwen3_8b"), layers=1, lora=Lora(16, 32.0, ("q", "v"))),
 ]
 TRAITS = replace(card_traits((8, 0), True), fused=frozenset(TRITON_KERNELS))
 
@@ -50,7 +52,7 @@ def train_on_meta(architecture, dtype, samples, length):
     Parameters(units, device, formats(dtype))
     runner = StageRunner(units, frozenset(), device)
     state = micro_batch_state(np.zeros(samples * length + 1, np.int32), length, samples, seed=0)
-    if architecture.qk_norm:
+    if architecture.qk_norm and not architecture.lora:
         ids = state.micro_batch.inputs().view(1, -1)
         state.micro_batch = replace(state.micro_batch, inputs=lambda: ids, shape=tuple(ids.shape), is_packed=True)
     runner.forward([state], training=True)
