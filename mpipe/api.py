@@ -21,7 +21,6 @@ from mpipe.errors import UserError
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
 from mpipe.jobs.sequential_job import Ingredients, check_settings, stored_layers
 from mpipe.model import Value
-from mpipe.model.decoder.whole import LanguageModel
 from mpipe.model.sequential.layers import LayerList, Layers, Loss, generators_restored
 from mpipe.planning.balancing import ADAM_BYTES, layer_counts, real_devices
 from mpipe.training.script import fit_in_script
@@ -82,7 +81,7 @@ def load(
     if layers is None:
         architecture = pretrained_architecture(name)
         moved_base = None if finetune_from_model is None else os.fspath(finetune_from_model)
-        return LanguageModel(architecture, pretrained_weights(name, architecture, moved_base=moved_base)).eval()
+        return architecture.as_module(pretrained_weights(name, architecture, moved_base=moved_base)).eval()
     with generators_restored():
         source = Layers(layers, seed=0)
         stored, specs, tensors = stored_layers(name, source.model), source.model.tensors, {}

@@ -14,7 +14,7 @@ from mpipe.data.tokenize.tokenizer import RelativeName
 from mpipe.errors import UserError, first_problem
 from mpipe.interop.hf.base_files import BaseFiles
 from mpipe.model import TensorSpec
-from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.causal import CausalModel
 from mpipe.model.sequential.description import SequentialModel
 from mpipe.optim.loss_scale import LossScale
 from mpipe.utils.sizes import MIB, format_bytes
@@ -71,7 +71,7 @@ class Manifest(BaseModel):
     valid_loss: float | None = None
     train_loss: float | None = None
     """The mean of the last few updates, or the next one's if that showed the weights to be far worse."""
-    architecture: Architecture | SequentialModel
+    architecture: CausalModel | SequentialModel
     steps: dict[str, NonNegativeInt] = {}
     """The updates in which each parameter has had a gradient, if the model is not static."""
     recipe: dict[str, dict[str, Any]]
@@ -94,7 +94,7 @@ class Manifest(BaseModel):
         return json.dumps(document | {_CHECKSUM: _checksum(document)}, separators=(",", ":"))
 
     @property
-    def decoder(self) -> Architecture:
+    def decoder(self) -> CausalModel:
         if isinstance(self.architecture, SequentialModel):
             raise UserError("That checkpoint holds a model's own layers, which mpipe.load opens, given the layers.")
         return self.architecture

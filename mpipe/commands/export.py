@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,30 +18,28 @@ from mpipe.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from mpipe.errors import Say, UserError
 from mpipe.hardware.device import DTYPES
 from mpipe.interop.hf.base_files import with_ids
-from mpipe.interop.hf.configs import FAMILIES, config_for, to_document
-from mpipe.interop.hf.family import Config
-from mpipe.interop.hf.folding import Folded, folded_architecture
+from mpipe.interop.hf.models import translation_of
 from mpipe.interop.hf.peft_files import LowRank, write_adapter
 from mpipe.interop.hf.shards import write_shards
 from mpipe.interop.hf.tokenizer_export import convert, write_tokenizer
+from mpipe.interop.hf.translation import Origin
 from mpipe.jobs.as_adapter import as_adapter
 from mpipe.jobs.pretrained import (
     pretrained_architecture,
     pretrained_files,
     pretrained_tokenizer,
     pretrained_weights,
+    published_origin,
     trained_length,
 )
 from mpipe.jobs.vocabulary import replacing_own
-from mpipe.model import WeightSource
-from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.causal import CausalModel
 from mpipe.report.display import say
 from mpipe.utils.files import building_folder
 from mpipe.utils.hub import CONFIG_FILE
 from mpipe.utils.sizes import GIB
 
 _SHARD_BYTES = GIB
-_FEWEST_POSITIONS = 1024
 
 
 def run(call: Invocation) -> int:
@@ -66,20 +64,17 @@ def export(
     """Writes a model to `out`, which appears only once it is whole. Without a `dtype`, no weight is rounded."""
     out = out.expanduser()
     _check_free(out)
-    original, base = pretrained_architecture(checkpoint), pretrained_files(checkpoint, say)
-    architecture = _as_exported(original, trained_length(checkpoint))
-    config = config_for(architecture, base.config)
-    if config is None:
-        raise UserError(
-            f"{checkpoint} cannot be exported: {_obstacle(original)}. mpipe eval and mpipe generate take it as it is."
-        )
-    family = FAMILIES[config.model_type]
-    tokenizer = _other_tokenizer(other_tokenizer, checkpoint, original) or pretrained_tokenizer(checkpoint, say)
-    weights = Folded(pretrained_weights(checkpoint, original, say, moved_base), original)
-    say(f"Exporting {checkpoint}: {architecture.count_parameters():,} parameters, as {family.class_name}.")
+    architecture, base = pretrained_architecture(checkpoint), pretrained_files(checkpoint, say)
+    tokenizer = _other_tokenizer(other_tokenizer, checkpoint, architecture) or pretrained_tokenizer(checkpoint, say)
+    origin = Origin(
+        checkpoint, base.config, trained_length(checkpoint), partial(published_origin, checkpoint, moved_base)
+    )
+    weights = partial(pretrained_weights, checkpoint, architecture, say, moved_base)
+    exported = translation_of(architecture).export(weights, origin, say)
+    say(f"Exporting {checkpoint}: {architecture.count_parameters():,} parameters, as {exported.class_name}.")
     with _writing(out) as folder:
-        config.dtype = write_shards(folder, _stored_tensors(weights, architecture, family, dtype), _SHARD_BYTES)
-        document = to_document(config)
+        tensors = ((key, _rounded(key, tensor, dtype)) for key, tensor in exported.tensors)
+        document = exported.config(write_shards(folder, tensors, _SHARD_BYTES))
         _write_config(folder, document)
         ids = _add_tokenizer(folder, tokenizer, checkpoint, architecture, say)
         # A type's default ids are those of some other tokenizer, so they give way.
@@ -87,7 +82,7 @@ def export(
         document["eos_token_id"] = with_ids(document.get("eos_token_id"), ids.get("eos_token_id"))
         _write_config(folder, document)
         base.stopping_at(ids.get("eos_token_id")).write_beside_config(folder, ids)
-    say(f"Wrote {out}. Load it with AutoModelForCausalLM.from_pretrained({str(out)!r}).")
+    say(f"Wrote {out}. Load it with {exported.loader}.from_pretrained({str(out)!r}).")
 
 
 def export_adapter(
@@ -154,31 +149,9 @@ def _check_free(out: Path) -> None:
         raise UserError(f"{out} already exists and is not an empty folder. Remove it, or choose another out.")
 
 
-def _as_exported(original: Architecture, length: int) -> Architecture:
-    """Returns the architecture to export. Servers cut input at its length, so that must cover training's."""
-    architecture = folded_architecture(original, max(length, _FEWEST_POSITIONS))
-    if architecture.rotary and length > architecture.rotary.longest:
-        return replace(architecture, rotary=replace(architecture.rotary, context=length))
-    return architecture
-
-
-def _obstacle(architecture: Architecture) -> str:
-    if not architecture.pre_norm:
-        return "it is post-norm (decoder_normalize_before=false), and GPT-2 is pre-norm"
-    if not architecture.final_norm:
-        return "it has no final norm (no_decoder_final_norm=true), and GPT-2 has one"
-    return f"none of {', '.join(FAMILIES)} has its mix of positions, norms, biases and activation"
-
-
-def _stored_tensors(
-    weights: WeightSource, architecture: Architecture, family: type[Config], dtype: torch.dtype | None
-) -> Iterator[tuple[str, Tensor]]:
-    for spec in architecture.tensors.values():
-        for key, tensor in family.naming.stored(spec, weights.read(spec, range(spec.shape[0]))):
-            yield key if spec.name == "head.weight" else family.prefix + key, _rounded(key, tensor, dtype)
-
-
 def _rounded(key: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
     if dtype and (largest := max(tensor.max().item(), -tensor.min().item())) > torch.finfo(dtype).max:
         raise UserError(f"{key} holds {largest:.3g}, which is too large for {dtype}. Export in bf16 or fp32.")
     return tensor.to(dtype or tensor.dtype)
@@ -188,7 +161,7 @@ def _write_config(folder: Path, document: dict[str, Any]) -> None:
     (folder / CONFIG_FILE).write_text(json.dumps(document, indent=2, sort_keys=True), encoding="utf-8")
 
 
-def _other_tokenizer(name: str | None, checkpoint: str, architecture: Architecture) -> Tokenizer | None:
+def _other_tokenizer(name: str | None, checkpoint: str, architecture: CausalModel) -> Tokenizer | None:
     if name is None:
         return None
     tokenizer = load_tokenizer(name)
@@ -198,7 +171,7 @@ def _other_tokenizer(name: str | None, checkpoint: str, architecture: Architectu
 
 
 def _add_tokenizer(
-    folder: Path, tokenizer: Tokenizer | None, checkpoint: str, architecture: Architecture, say: Say
+    folder: Path, tokenizer: Tokenizer | None, checkpoint: str, architecture: CausalModel, say: Say
 ) -> dict[str, int]:
     if tokenizer is None:
         say(f"Note: {checkpoint} has no tokenizer, so neither has the export.")

@@ -35,7 +35,9 @@ def generate(worker: Worker, recipe: Recipe, prompt: str) -> int:
     one_text = {find_key("tokens_per_sample"): context, find_key("replicas"): 1}
     engine, _ = start_engine(worker, replace(job, recipe=recipe.with_overrides(one_text), keeps_keys=True))
     with worker.stop.deferred():
-        tokens = continuation(engine, world, ids, options, recipe.settings.common.seed, context, cached=True)
+        tokens = continuation(
+            engine, world, ids, options, recipe.settings.common.seed, context, job.architecture.can_pack
+        )
         pieces = pieces_of_text(job.encoder(), [] if is_message else ids, tokens, stop_ids)
         for piece in pieces if is_message else chain([prompt], pieces):
             worker.say(printable(piece) if sys.stdout.isatty() else Verbatim(piece), end="")

@@ -29,7 +29,7 @@ def _show(call: Invocation, devices: Devices, once: Once, is_first: bool) -> int
     recipe = call.recipe
     for note in recipe.notes(len(devices.labels)) if is_first else ():
         say(note, "stderr")
-    job = once(lambda: TextJob.draft(recipe, resuming=False))
+    job = once(lambda: TextJob.draft(recipe, resuming=False, only_plans=True))
     once(lambda: job.architecture)
     if not job.plan_depends_on_data:
         once(lambda: check_settings(recipe, job.data, True, lambda text: say(text, "stderr")))

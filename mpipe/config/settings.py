@@ -113,6 +113,9 @@ class Model(Group):
     dropout: Fraction | None = _setting(None, "Dropout on the embeddings and on each residual branch.")
     attention_dropout: Fraction | None = _setting(None, "Dropout on attention probabilities.")
     activation_dropout: Fraction | None = _setting(None, "Dropout after the MLP's activation.")
+    router_aux_loss_coef: Amount | None = _setting(
+        None, "The weight of the experts' load-balancing loss. Unset: the config's, if it sets `output_router_logits`."
+    )
     train_layers: Count | None = _setting(None, "Train only the last so many blocks, and freeze all the rest.")
     lora_rank: Natural = _setting(0, "Freeze the model and train LoRA adapters of this rank; 0 is off.")
     lora_alpha: Positive | None = _setting(None, "An adapter counts `lora_alpha / lora_rank` times. Unset: twice.")

@@ -11,6 +11,8 @@ from torch import Tensor
 from mpipe.errors import UserError
 from mpipe.interop.pickles import load_mapped
 
+_ROWS_COMPARED = 1024
+
 
 class Entry(NamedTuple):
     path: Path
@@ -42,6 +44,20 @@ class Store:
             return self._unpickled(path)[key][index]
         with safe_open(path, "pt") as file:
             return file.get_slice(key)[index]
+
+    def whole(self, name: str) -> Tensor:
+        path, key, _ = self.entries[name]
+        if path.suffix != ".safetensors":
+            return self._unpickled(path)[key]
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(key)
+
+    def differ(self, one: str, other: str) -> bool:
+        """Compares two tensors a few rows at a time."""
+        if (shape := self.entries[one].shape) != self.entries[other].shape or not shape:
+            return True
+        spans = (range(start, min(start + _ROWS_COMPARED, shape[0])) for start in range(0, shape[0], _ROWS_COMPARED))
+        return not all(self.read(one, 0, span).float().equal(self.read(other, 0, span).float()) for span in spans)
 
     def _shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
         if path.suffix != ".safetensors":

@@ -12,31 +12,32 @@ from mpipe.config.recipe import Recipe
 from mpipe.errors import Say, UserError
 from mpipe.interop.fairseq.checkpoint import FairseqCheckpoint
 from mpipe.interop.hf.adapters import WithUpdates, obstacle_to_holding
-from mpipe.interop.hf.decoder_adapters import sites
+from mpipe.interop.hf.blocks.named import HUB_CONFIGS
+from mpipe.interop.hf.models import translation_of
 from mpipe.interop.hf.peft_files import PeftAdapter
 from mpipe.jobs.base_model import has_tensor, open_base, open_checkpoint
 from mpipe.jobs.job import Job
 from mpipe.jobs.pretrained import open_pretrained
 from mpipe.model import TensorSpec, WeightSource
-from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.decoder.lora import WithFreshAdapters
+from mpipe.model.causal import CausalModel
+from mpipe.model.decoder.named import HUB_ARCHITECTURES
 from mpipe.model.decoder.weights import WithNewTokens
 from mpipe.utils.hub import Repository
 
 _TRAINERS_FILE = "trainer_state.json"
 
 
-def starting_weights(recipe: Recipe, pretrained: Architecture, tuned: Architecture, say: Say) -> WeightSource:
+def starting_weights(recipe: Recipe, pretrained: CausalModel, tuned: CausalModel, say: Say) -> WeightSource:
     """Returns the weights of `finetune_from_model`. Its adapters learn on if the run's can hold them, or are merged."""
     name = str(recipe.settings.checkpoint.finetune_from_model)
     start = open_pretrained(name, pretrained, say, recipe.moved_base)
 
     def extended(weights: WeightSource) -> WeightSource:
-        return WithFreshAdapters(WithNewTokens(weights, pretrained.vocab_size), recipe.settings.common.seed)
+        return tuned.with_fresh_adapters(WithNewTokens(weights, pretrained.vocab_size), recipe.settings.common.seed)
 
     if not (start.updates and tuned.lora):
         return extended(start.merged)
-    if obstacle := obstacle_to_holding(start.updates, own := sites(tuned)):
+    if obstacle := obstacle_to_holding(start.updates, own := translation_of(tuned).sites()):
         say(
             f"Warning: the adapter of {name} cannot go on learning, since {obstacle}. It is merged into the frozen "
             "weights, so this run can be exported whole, but not as an adapter for the original base."
@@ -96,5 +97,6 @@ def _lasting_bases(recipe: Recipe) -> list[Repository]:
         return reference.places(checkpoint) if reference else []
     if FairseqCheckpoint.find(name):
         return []
-    base = adapter.base if (adapter := PeftAdapter.find(name)) else Repository(name)
+    adapter = None if name in HUB_ARCHITECTURES or name in HUB_CONFIGS else PeftAdapter.find(name)
+    base = adapter.base if adapter else Repository(name)
     return [] if Path(base.name, _TRAINERS_FILE).expanduser().is_file() else [base]

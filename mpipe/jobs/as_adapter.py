@@ -7,14 +7,12 @@ from torch import Tensor
 from mpipe.checkpoint.directory import find_checkpoint
 from mpipe.checkpoint.manifest import read_manifest
 from mpipe.errors import Say, UserError
-from mpipe.interop.hf import reader
-from mpipe.interop.hf.configs import mathematics
-from mpipe.interop.hf.decoder_adapters import adaptable, family_of
+from mpipe.interop.hf.models import computes_the_same, read_model, translation_of
 from mpipe.interop.hf.peft_files import AdapterContent, PeftAdapter
 from mpipe.jobs.base_model import has_tensor, open_base
 from mpipe.jobs.pretrained import Pretrained, open_pretrained, pretrained_architecture, started_from
 from mpipe.model import TensorSpec
-from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.causal import CausalModel
 from mpipe.utils.hub import Repository
 
 _ADVICE = "Export it whole, without adapter=true, or name the model that it started from with finetune_from_model=."
@@ -27,14 +25,12 @@ def as_adapter(name: str, moved_base: str | None, say: Say) -> tuple[AdapterCont
     if tuned.updates is None:
         raise UserError(f"{name} has no LoRA adapters. Export it whole, without adapter=true.")
     base = _base_of(name, tuned, moved_base)
-    published = reader.read_architecture(base)
-    if mathematics(replace(architecture, tied=published.tied, vocab_size=published.vocab_size)) != mathematics(
-        published
-    ):
+    published = read_model(base)
+    if not computes_the_same(replace(architecture, tied=published.tied, vocab_size=published.vocab_size), published):
         raise UserError(f"{base.name} is another model than the one that {name} adapts. {_ADVICE}")
     updates = {module: tuned.updates.read(module) for module in tuned.updates.modules}
     replaced = _replaced(name, replace(architecture, tied=False), tuned, base, published.tied)
-    embedding, *_, head = modules = [each.module for each in adaptable(architecture)]
+    embedding, *_, head = modules = [each.module for each in translation_of(architecture).adaptable()]
     is_shared = published.tied and {embedding, head} <= updates.keys() and f"{head}.weight" in replaced
     if is_shared and not replaced[f"{head}.weight"].equal(replaced[f"{embedding}.weight"]):
         raise UserError(f"{name} has a head of its own, which peft would tie to the embedding. {_ADVICE}")
@@ -52,15 +48,16 @@ def _base_of(name: str, tuned: Pretrained, moved_base: str | None) -> Repository
         raise UserError(f"{name} did not start from a model that transformers loads, so peft has no base. {_ADVICE}")
     try:
         base = adapter.base if (adapter := PeftAdapter.find(origin)) else Repository(origin)
-        reader.read_architecture(base)
+        read_model(base)
     except UserError as error:
         raise UserError(f"The base of {name} is out of reach. {error} {_ADVICE}") from None
     return base
 
 
-def _replaced(name: str, untied: Architecture, tuned: Pretrained, base: Repository, is_tied: bool) -> dict[str, Tensor]:
+def _replaced(name: str, untied: CausalModel, tuned: Pretrained, base: Repository, is_tied: bool) -> dict[str, Tensor]:
     """Returns the frozen tensors that differ from the base's. peft can hold all but those of the linear layers."""
-    (model, weights), family = open_base(base), family_of(untied)
+    (model, weights), translation = open_base(base), translation_of(untied)
+    linear = {each.module for each in translation.adaptable() if each.in_block}
 
     def differs(spec: TensorSpec) -> bool:
         if tuned.reference and spec.name in tuned.reference.checksums:
@@ -71,7 +68,8 @@ def _replaced(name: str, untied: Architecture, tuned: Pretrained, base: Reposito
 
     changed = {}
     for spec in filter(differs, untied.tensors.values()):
-        if spec.matrices or spec.role == "out_bias":
+        module, _, part = translation.keys(spec)[0].rpartition(".")
+        if module in linear or part not in ("weight", "bias"):
             raise UserError(
                 f"The frozen {spec.name} of {name} is not that of {base.name}, as when an earlier adapter was merged "
                 f"in, so an adapter for that base would be wrong. {_ADVICE}"
@@ -80,14 +78,14 @@ def _replaced(name: str, untied: Architecture, tuned: Pretrained, base: Reposito
 
     # peft loads a module with all its tensors, and a tied matrix for both its uses.
     def group(spec: TensorSpec) -> str:
-        return "tied" if spec.is_vocabulary and is_tied else family.naming.places(spec)[0].key.rpartition(".")[0]
+        return "tied" if spec.is_vocabulary and is_tied else translation.keys(spec)[0].rpartition(".")[0]
 
     groups = set(map(group, changed.values()))
     return {
-        key if spec.name == "head.weight" else family.prefix + key: tensor
+        key: tensor
         for spec in untied.tensors.values()
         if group(spec) in groups
-        for key, tensor in family.naming.stored(spec, tuned.unadapted.read(spec, range(spec.shape[0])))
+        for key, tensor in translation.stored(spec, tuned.unadapted.read(spec, range(spec.shape[0])))
     }
 
 

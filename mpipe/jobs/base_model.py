@@ -6,17 +6,17 @@ from pathlib import Path
 from mpipe.checkpoint.reference import BaseReference, checksum
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.errors import UserError
-from mpipe.interop.hf import reader
-from mpipe.interop.hf.decoder_adapters import Untied
+from mpipe.interop.hf.models import read_model, translation_of
 from mpipe.model import Model, TensorSpec, WeightSource
+from mpipe.model.causal import untied
 from mpipe.utils.hub import Repository
 
 
 def open_base(repository: Repository) -> tuple[Model, WeightSource]:
     """Returns a published model and its weights. Its head counts as a tensor of its own, even if it is tied."""
-    architecture = reader.read_architecture(repository)
-    weights = reader.read_weights(repository, architecture, lambda _: None)
-    return replace(architecture, tied=False), Untied(weights) if architecture.tied else weights
+    model = read_model(repository)
+    weights = translation_of(model).read_weights(repository, lambda _: None)
+    return replace(model, tied=False), untied(model, weights)
 
 
 def has_tensor(model: Model, spec: TensorSpec) -> bool:

@@ -13,19 +13,19 @@ from mpipe.data.tokenize.hugging_face import VOCABULARY_FILES
 from mpipe.data.tokenize.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from mpipe.errors import Say, UserError, warn
 from mpipe.interop.fairseq.checkpoint import FairseqCheckpoint
-from mpipe.interop.hf import reader
 from mpipe.interop.hf.adapters import TrainedUpdates
 from mpipe.interop.hf.base_files import BaseFiles, read_base_files
-from mpipe.interop.hf.configs import mathematics
-from mpipe.interop.hf.decoder_adapters import Untied, adapted_architecture, merged_with, sites, with_replaced
+from mpipe.interop.hf.blocks.named import HUB_CONFIGS
+from mpipe.interop.hf.blocks.reader import model_from_config
+from mpipe.interop.hf.models import computes_the_same, read_model, translation_of
 from mpipe.interop.hf.peft_files import PeftAdapter, Updates
+from mpipe.interop.hf.peft_model import PeftModel
 from mpipe.jobs.base_model import open_checkpoint
 from mpipe.model import WeightSource
-from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.decoder.lora import Merged
+from mpipe.model.causal import CausalModel, untied
 from mpipe.model.decoder.named import HUB_ARCHITECTURES, named_architecture
 from mpipe.model.decoder.weights import CheckedFinite
-from mpipe.utils.hub import Repository
+from mpipe.utils.hub import CONFIG_FILE, Repository
 
 
 class Pretrained(NamedTuple):
@@ -36,52 +36,56 @@ class Pretrained(NamedTuple):
     reference: BaseReference | None = None
 
 
-def pretrained_architecture(name: str) -> Architecture:
+def pretrained_architecture(name: str, only_plans: bool = False) -> CausalModel:
     """Returns its shape. That needs no network for the shipped recipes' models, and only `config.json` for others."""
     if checkpoint := find_checkpoint(name):
-        return read_manifest(checkpoint).decoder.plain
+        return read_manifest(checkpoint).decoder.merged
     if fairseq := FairseqCheckpoint.find(name):
         return fairseq.architecture
     if name in HUB_ARCHITECTURES and not Path(name).is_dir():
         return named_architecture(HUB_ARCHITECTURES[name])
+    if only_plans and name in HUB_CONFIGS and not Repository(name, lenient=True, downloads=False).file(CONFIG_FILE):
+        return model_from_config(HUB_CONFIGS[name], name)
     if adapter := PeftAdapter.find(name):
-        return adapted_architecture(adapter, reader.read_architecture(adapter.base)).plain
-    return reader.read_architecture(Repository(name))
+        return PeftModel.of(adapter).adapted.merged
+    return read_model(Repository(name))
 
 
 def pretrained_weights(
-    name: str, architecture: Architecture, say: Say = warn, moved_base: str | None = None
+    name: str, architecture: CausalModel, say: Say = warn, moved_base: str | None = None
 ) -> WeightSource:
     """Returns the weights with any adapters merged in."""
     return open_pretrained(name, architecture, say, moved_base).merged
 
 
-def open_pretrained(name: str, architecture: Architecture, say: Say, moved_base: str | None = None) -> Pretrained:
+def open_pretrained(name: str, architecture: CausalModel, say: Say, moved_base: str | None = None) -> Pretrained:
     """Downloads the weights if need be. `moved_base` is where the base of a LoRA checkpoint is now."""
     if checkpoint := find_checkpoint(name):
         stored = open_checkpoint(checkpoint, moved_base)
         adapted = stored.manifest.decoder
-        updates = TrainedUpdates(sites(adapted), stored) if adapted.lora else None
-        unadapted = Untied(stored) if adapted.tied else stored
-        return Pretrained(Merged(stored, adapted.lora, adapted.tensors), unadapted, updates, stored.manifest.reference)
+        updates = TrainedUpdates(translation_of(adapted).sites(), stored) if adapted.lora else None
+        unadapted = untied(adapted, stored)
+        return Pretrained(adapted.merge(unadapted), unadapted, updates, stored.manifest.reference)
+    if moved_base:
+        raise UserError(
+            f"finetune_from_model names the moved base of a run, which {name} is not. "
+            "For a peft adapter, set base_model_name_or_path in its adapter_config.json."
+        )
     if fairseq := FairseqCheckpoint.find(name):
         weights = CheckedFinite(fairseq.weights(), name)
     elif adapter := PeftAdapter.find(name):
         return _open_adapter(adapter, architecture, say)
     else:
-        weights = CheckedFinite(reader.read_weights(Repository(name), architecture.plain, say), name)
+        weights = CheckedFinite(translation_of(architecture).read_weights(Repository(name), say), name)
     return Pretrained(weights, weights)
 
 
-def _open_adapter(adapter: PeftAdapter, planned: Architecture, say: Say) -> Pretrained:
-    base = reader.read_architecture(repository := adapter.base)
-    unadapted = with_replaced(adapter, base, reader.read_weights(repository, base, say))
-    adapted = adapted_architecture(adapter, base)
-    if mathematics(adapted.plain) != mathematics(planned.plain):
+def _open_adapter(adapter: PeftAdapter, planned: CausalModel, say: Say) -> Pretrained:
+    model = PeftModel.of(adapter)
+    weights = model.unadapted_weights(say)
+    if not computes_the_same(model.adapted.merged, planned):
         raise UserError(f"{adapter.name} or its base has changed since mpipe planned. Run the command again.")
-    merged, unadapted = (
-        CheckedFinite(each, adapter.name) for each in (merged_with(adapter, adapted, unadapted), unadapted)
-    )
+    merged, unadapted = (CheckedFinite(each, adapter.name) for each in (model.merged_weights(weights), weights))
     return Pretrained(merged, unadapted, adapter if adapter.modules else None)
 
 
@@ -121,6 +125,20 @@ def started_from(checkpoint: Path) -> str | None:
     return next(_origins(checkpoint, "finetune_from_model"), None)
 
 
+def published_origin(name: str, moved_base: str | None = None) -> Repository | None:
+    """Returns the model of `transformers` that this one is, or descends from through adapters and earlier runs."""
+    origin, seen = moved_base or name, set()
+    while (checkpoint := find_checkpoint(origin)) and checkpoint not in seen:
+        seen.add(checkpoint)
+        if reference := read_manifest(checkpoint).reference:
+            places = reference.places(checkpoint)
+            return next((each for each in places if each.is_local), places[0])
+        if (earlier := started_from(checkpoint)) is None:
+            return None
+        origin = earlier
+    return adapter.base if (adapter := PeftAdapter.find(origin)) else Repository(origin)
+
+
 def _with_published_roles(stored: Tokenizer, checkpoint: Path, say: Say) -> Tokenizer:
     """Adds what format 1 left out beside `tokenizer.json`, from where the run took it, if that is still there."""
     for origin in () if stored.companions else _origins(checkpoint, "tokenizer", "finetune_from_model"):
@@ -138,7 +156,7 @@ def _files_of_format_1(checkpoint: Path, say: Say) -> BaseFiles:
     origins = list(_origins(checkpoint, "finetune_from_model"))
     for origin in origins:
         with suppress(UserError):
-            if mathematics(pretrained_architecture(origin)) == mathematics(manifest.decoder.plain):
+            if computes_the_same(pretrained_architecture(origin), manifest.decoder):
                 return pretrained_files(origin, say).stopping_at(end_id)
     if origins:
         say(

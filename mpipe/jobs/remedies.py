@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mpipe.config.settings import Settings
-from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.causal import CausalModel
 
 _SHORTEST_SAMPLE = 16
 
@@ -33,7 +33,7 @@ def narrower(settings: Settings) -> Words:
 
 
 def another_run(
-    settings: Settings, architecture: Architecture, is_pretrained: bool, more_ram: list[Words], longest: int
+    settings: Settings, architecture: CausalModel, is_pretrained: bool, more_ram: list[Words], longest: int
 ) -> Remedies:
     """Yields the remedies that a run cannot resume with: another length, optimizer or shape."""
     unbind, adafactor = unbound(settings), with_adafactor(settings)

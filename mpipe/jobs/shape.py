@@ -8,11 +8,13 @@ from mpipe.checkpoint.directory import CheckpointDirectory
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Model
 from mpipe.errors import UserError
-from mpipe.interop.hf.decoder_adapters import adaptable
-from mpipe.interop.hf.lora_targets import ALL_LINEAR, resolve_targets
+from mpipe.interop.hf.lora_targets import ALL_LINEAR, Adaptable, resolve_targets
+from mpipe.interop.hf.models import translation_of
+from mpipe.model.causal import CausalModel
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.named import named_architecture
 from mpipe.model.decoder.options import Lora
+from mpipe.model.transformers.description import TransformersModel
 
 SHAPE_KEYS = {
     "decoder_layers": "layers",
@@ -25,27 +27,37 @@ SHAPE_KEYS = {
     "share_decoder_input_output_embed": "tied",
     "decoder_normalize_before": "pre_norm",
 }
+_CONFIG_KEYS = {"decoder_embed_dim": "hidden_size", "decoder_ffn_embed_dim": "intermediate_size"}
+_CONFIG_KEYS |= {"decoder_attention_heads": "num_attention_heads", "vocab_size": "vocab_size"}
+_RATES = ("dropout", "attention_dropout", "activation_dropout", "router_aux_loss_coef")
 _USUAL_TARGETS = set(Model().lora_targets)
 _NEGATED_KEYS = {"no_scale_embedding": "scale_embedding", "no_decoder_final_norm": "final_norm"}
 
 
-def model_settings(architecture: Architecture) -> dict[str, Any]:
+def model_settings(architecture: CausalModel) -> dict[str, Any]:
     """Returns the settings that fix this architecture's shape. Only an `arch` can choose SwiGLU."""
-    return _shape(architecture) | ({"activation_fn": None} if architecture.activation == "swiglu" else {})
+    shape = _shape(architecture)
+    return shape | ({"activation_fn": None} if shape["activation_fn"] == "swiglu" else {})
 
 
-def _shape(architecture: Architecture) -> dict[str, Any]:
+def _shape(architecture: CausalModel) -> dict[str, Any]:
+    """None stands for a setting that says nothing about this model."""
+    if isinstance(architecture, TransformersModel):
+        config = architecture.blueprint.skeleton.config.get_text_config(decoder=True).to_dict()
+        own = {"decoder_layers": architecture.layers, "share_decoder_input_output_embed": architecture.tied}
+        sizes = {key: config.get(name) for key, name in _CONFIG_KEYS.items() if type(config.get(name)) is int}
+        return dict.fromkeys([*SHAPE_KEYS, *_NEGATED_KEYS, *_CONFIG_KEYS]) | sizes | own
     values = {key: getattr(architecture, field) for key, field in SHAPE_KEYS.items()}
     negated = {key: not getattr(architecture, field) for key, field in _NEGATED_KEYS.items()}
     return values | negated | {"decoder_attention_heads": architecture.query_heads}
 
 
-def dropout_rates(architecture: Architecture) -> dict[str, Any]:
-    """Returns the rates, which may change when a run is resumed."""
-    return {key: getattr(architecture, key) for key in ("dropout", "attention_dropout", "activation_dropout")}
+def dropout_rates(architecture: CausalModel) -> dict[str, Any]:
+    """Returns the rates, and the weight of any router loss. They may change when a run is resumed."""
+    return {key: getattr(architecture, key) for key in _RATES if hasattr(architecture, key)}
 
 
-def with_dropout_of(architecture: Architecture, other: Architecture) -> Architecture:
+def with_dropout_of(architecture: CausalModel, other: CausalModel) -> CausalModel:
     lora = (
         replace(architecture.lora, dropout=other.lora.dropout)
         if architecture.lora and other.lora
@@ -54,7 +66,7 @@ def with_dropout_of(architecture: Architecture, other: Architecture) -> Architec
     return replace(architecture, lora=lora, **dropout_rates(other))
 
 
-def tuning_settings(architecture: Architecture) -> dict[str, Any]:
+def tuning_settings(architecture: CausalModel) -> dict[str, Any]:
     lora = architecture.lora or Lora(0, 0.0, ())
     values = {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_targets": ",".join(lora.targets)}
     return {"train_layers": architecture.train_layers, **values}
@@ -66,7 +78,7 @@ def usual_vocabulary(recipe: Recipe) -> int:
     return settings.model.vocab_size or usual
 
 
-def resolve_architecture(recipe: Recipe, pretrained: Architecture | None, data_vocabulary: int | None) -> Architecture:
+def resolve_architecture(recipe: Recipe, pretrained: CausalModel | None, data_vocabulary: int | None) -> CausalModel:
     options, length = recipe.settings.model, recipe.settings.task.tokens_per_sample
     if pretrained:
         # Only the vocabulary can differ from that of the weights, by growing.
@@ -74,6 +86,8 @@ def resolve_architecture(recipe: Recipe, pretrained: Architecture | None, data_v
         _check_typed_shape(recipe, replace(pretrained, vocab_size=max(pretrained.vocab_size, asked or 0)))
         pretrained = replace(pretrained, vocab_size=max(pretrained.vocab_size, asked or data_vocabulary or 0))
     architecture = pretrained or _from_scratch(recipe, data_vocabulary)
+    if idle := [key for key in _RATES if getattr(options, key) and key not in architecture.rate_settings]:
+        raise UserError(f"The model has nothing that {idle[0]} could change. Set {idle[0]}=0, or leave it out.")
     rates = {key: getattr(options, key) for key in dropout_rates(architecture)}
     architecture = replace(architecture, **{key: rate for key, rate in rates.items() if rate is not None})
     if architecture.max_positions and length > architecture.max_positions:
@@ -84,7 +98,7 @@ def resolve_architecture(recipe: Recipe, pretrained: Architecture | None, data_v
     return _with_tuning(architecture, recipe)
 
 
-def _with_tuning(architecture: Architecture, recipe: Recipe) -> Architecture:
+def _with_tuning(architecture: CausalModel, recipe: Recipe) -> CausalModel:
     options = recipe.settings.model
     if (options.train_layers or 0) > architecture.layers:
         raise UserError(f"train_layers={options.train_layers} is more than the model's {architecture.layers} blocks.")
@@ -93,14 +107,27 @@ def _with_tuning(architecture: Architecture, recipe: Recipe) -> Architecture:
     return replace(architecture, train_layers=options.train_layers, lora=lora)
 
 
-def _own_targets(architecture: Architecture, recipe: Recipe) -> tuple[str, ...]:
+def _own_targets(architecture: CausalModel, recipe: Recipe) -> tuple[str, ...]:
     """The usual list has a gate whether or not the model does, and so may that of a run which is resumed."""
     names = set(recipe.settings.model.lora_targets)
+    matrices = translation_of(architecture).adaptable()
+    if not any(each.target == "q" for each in matrices):
+        return tuple(sorted(resolve_targets(_in_pefts_names(names, matrices), matrices)))
     if ALL_LINEAR in names:
         names = names - {ALL_LINEAR} | _USUAL_TARGETS
     is_excused = names >= _USUAL_TARGETS or (names > {"gate"} and CheckpointDirectory(recipe.save_dir).newest())
     optional = names & {"gate"} if is_excused else set()
-    return tuple(sorted(resolve_targets(sorted(names - optional), adaptable(architecture)) | optional))
+    return tuple(sorted(resolve_targets(sorted(names - optional), matrices) | optional))
+
+
+def _in_pefts_names(names: set[str], matrices: list[Adaptable]) -> list[str]:
+    """The usual list means every linear layer of the blocks, whatever a model calls them."""
+    if names >= _USUAL_TARGETS:
+        names = names - _USUAL_TARGETS | {ALL_LINEAR}
+    aliases = {name: "o_proj" if name == "out" else f"{name}_proj" for name in _USUAL_TARGETS}
+    aliases |= {"embed": matrices[0].module, "head": matrices[-1].module}
+    known = {each.module.rpartition(".")[2] for each in matrices} | {each.module for each in matrices}
+    return sorted(aliases[name] if aliases.get(name) in known else name for name in names)
 
 
 def _from_scratch(recipe: Recipe, data_vocabulary: int | None) -> Architecture:
@@ -140,7 +167,7 @@ def _with_query_heads(architecture: Architecture, count: int) -> Architecture:
     )
 
 
-def _check_typed_shape(recipe: Recipe, pretrained: Architecture) -> None:
+def _check_typed_shape(recipe: Recipe, pretrained: CausalModel) -> None:
     options, actual = recipe.settings.model, _shape(pretrained)
     typed = {key: getattr(options, key) for key in actual if key in recipe.typed}
     clashes = [(f"{key}={value}", key) for key, value in typed.items() if value not in (None, actual[key])]
@@ -154,7 +181,8 @@ def _check_typed_shape(recipe: Recipe, pretrained: Architecture) -> None:
         ]
     if clashes:
         (request, key), source = clashes[0], recipe.settings.checkpoint.finetune_from_model
+        has = f"has no {key}" if actual[key] is None else f"has {key}={actual[key]}"
         raise UserError(
-            f"{request} disagrees with {source}, which has {key}={actual[key]}. "
+            f"{request} disagrees with {source}, which {has}. "
             "Leave it out, or add finetune_from_model=null to train that shape from scratch."
         )

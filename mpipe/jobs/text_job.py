@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -46,6 +46,7 @@ from mpipe.jobs.shape import (
 )
 from mpipe.jobs.vocabulary import check_new_tokens_learn, choose_tokenizer, rows_needed, with_bpe
 from mpipe.model import ParallelGroup, Share, Unit, WeightSource
+from mpipe.model.causal import CausalModel
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.lora import WithFreshAdapters
 from mpipe.model.decoder.named import named_architecture
@@ -89,7 +90,7 @@ def _check_one_dropout(base: BaseFiles, recipe: Recipe) -> None:
 @dataclass(frozen=True)
 class TextJob:
     recipe: Recipe
-    pretrained: Architecture | None
+    pretrained: CausalModel | None
     resume: StoredCheckpoint | None = None
     corpus: Corpus | None = None
     evaluating: bool = False
@@ -111,16 +112,16 @@ class TextJob:
         return replace(TextJob.draft(recipe, resuming=False), evaluating=True, trained=trained)
 
     @staticmethod
-    def draft(recipe: Recipe, resuming: bool) -> "TextJob":
+    def draft(recipe: Recipe, resuming: bool, only_plans: bool = False) -> "TextJob":
         """Returns all that is known without reading the data."""
         newest = CheckpointDirectory(recipe.save_dir).newest() if resuming else None
         resume = StoredCheckpoint.open(newest) if newest else None
         source = recipe.settings.checkpoint.finetune_from_model
-        pretrained: Architecture | None
+        pretrained: CausalModel | None
         if source and resume and resume.manifest.setting("checkpoint", "finetune_from_model") == source:
             pretrained = resume.manifest.decoder.plain  # The source itself may be gone by now.
         else:
-            pretrained = pretrained_architecture(source) if source else None
+            pretrained = pretrained_architecture(source, only_plans) if source else None
         return TextJob(
             recipe, pretrained, resume, text_format=resume.manifest.text_format if resume else FORMAT_VERSION
         )
@@ -157,7 +158,7 @@ class TextJob:
         return is_known or (not task.tokenizer and isinstance(self.data, Text))
 
     @cached_property
-    def architecture(self) -> Architecture:
+    def architecture(self) -> CausalModel:
         from_data = self.corpus.vocab_size if self.corpus and self.vocabulary_depends_on_data else None
         if self.corpus and self.pretrained and not self.evaluating:
             settled = self.resume.manifest.decoder.vocab_size if self.resume else None
@@ -260,7 +261,8 @@ class TextJob:
         """Reads what came with the model, and has it stop at the token that ends the data's documents."""
         source = str(self.resume.folder) if self.resume else self.recipe.settings.checkpoint.finetune_from_model
         base = pretrained_files(source, say) if source else BaseFiles()
-        if source and base.config and not (self.evaluating or find_checkpoint(source)):
+        is_builtin = self.pretrained and self.pretrained.implementation == Architecture.implementation
+        if source and base.config and is_builtin and not (self.evaluating or find_checkpoint(source)):
             _check_one_dropout(base, self.recipe)
         if self.tokenizer and self.tokenizer.is_hugging_face:
             base = base.stopping_at(self.tokenizer.end_id, self.corpus.end_id if self.corpus else None)
@@ -294,9 +296,9 @@ class TextJob:
 
     def length_warnings(self, length: int) -> list[str]:
         """Warns of rotary positions beyond those that a pretrained model has learnt."""
-        rotary = self.pretrained.rotary if self.pretrained and not self.resume else None
+        context = self.pretrained.context_length if self.pretrained and not self.resume else None
         source = self.recipe.settings.checkpoint.finetune_from_model or ""
-        if rotary is None or length <= (longest := max(rotary.longest, trained_length(source))):
+        if context is None or length <= (longest := max(context, trained_length(source))):
             return []
         return [
             f"Warning: {length:,} tokens at a time are beyond the context length of {source}, {longest:,} "
@@ -355,7 +357,7 @@ class TextJob:
             return resumed_weights(self.resume, self.recipe, say)
         source, seed = self.recipe.settings.checkpoint.finetune_from_model, self.recipe.settings.common.seed
         if not (source and self.pretrained):
-            return WithFreshAdapters(InitialWeights(self.architecture, seed), seed)
+            return WithFreshAdapters(InitialWeights(cast(Architecture, self.architecture), seed), seed)
         return starting_weights(self.recipe, self.pretrained, self.architecture, say)
 
     def tokenizer_for_text(self) -> Tokenizer | int:

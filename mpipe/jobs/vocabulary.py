@@ -12,13 +12,13 @@ from mpipe.data.tokenize.agreement import check_dictionary_size, check_extends
 from mpipe.data.tokenize.tokenizer import SENTENCEPIECE_FILE, Tokenizer, load_tokenizer
 from mpipe.errors import Say, UserError
 from mpipe.jobs.pretrained import pretrained_tokenizer
-from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.causal import CausalModel
 
 _BPE_NAMES = {"gpt2": "openai-community/gpt2"}
 
 
 def choose_tokenizer(
-    recipe: Recipe, pretrained: Architecture | None, resume: StoredCheckpoint | None, say: Say
+    recipe: Recipe, pretrained: CausalModel | None, resume: StoredCheckpoint | None, say: Say
 ) -> Tokenizer | None:
     """Returns the resumed run's, or else the first of: the one typed, the model's, the recipe's, the data's."""
     task, source = recipe.settings.task, recipe.settings.checkpoint.finetune_from_model
@@ -36,14 +36,14 @@ def choose_tokenizer(
             tokenizer = replacing_own(tokenizer, task.tokenizer or str(task.data), source, pretrained)
         if tokenizer.is_dictionary:
             # fairseq pads the embedding of a model-parallel model, and `vocab_size` may have padded mpipe's.
-            may_be_padded = pretrained.init == "megatron" or bool(own and find_checkpoint(source))
+            may_be_padded = getattr(pretrained, "init", None) == "megatron" or bool(own and find_checkpoint(source))
             check_dictionary_size(tokenizer, pretrained.vocab_size, may_be_padded, source)
     return with_bpe(tokenizer, task.bpe)
 
 
-def replacing_own(tokenizer: Tokenizer, name: str, source: str, pretrained: Architecture) -> Tokenizer:
+def replacing_own(tokenizer: Tokenizer, name: str, source: str, pretrained: CausalModel) -> Tokenizer:
     """Checks a tokenizer that is named for a model. A bare `tokenizer.json` gets the special tokens of the model's."""
-    if pretrained.rotary and tokenizer.filename == SENTENCEPIECE_FILE and not find_checkpoint(source):
+    if pretrained.context_length and tokenizer.filename == SENTENCEPIECE_FILE and not find_checkpoint(source):
         raise UserError(
             f"{source} needs its Hugging Face tokenizer, not a bare SentencePiece model, which would be read with </s> "
             "for each line break. Name the folder that has the tokenizer_config.json."
@@ -76,7 +76,7 @@ def rows_needed(recipe: Recipe, corpus: Corpus, rows: int) -> int:
     return max(rows, corpus.vocab_size) if corpus.tokenizer and is_new else rows
 
 
-def check_new_tokens_learn(corpus: Corpus, architecture: Architecture, old_rows: int) -> None:
+def check_new_tokens_learn(corpus: Corpus, architecture: CausalModel, old_rows: int) -> None:
     """Refuses a frozen embedding, which could never tell new tokens apart, since their rows all start alike."""
     largest, _ = corpus.largest_id()
     is_adapted = architecture.lora and {"embed", "head"} <= set(architecture.lora.targets)

@@ -11,6 +11,10 @@ class KeyValueCache:
         self.length, self.position = length, 0
         self._stored: dict[str, Tensor] = {}
 
+    @property
+    def elements(self) -> int:
+        return sum(stored.numel() for stored in self._stored.values())
+
     def advance(self, tokens: int) -> None:
         """Moves past tokens that all of this rank's units have seen."""
         self.position += tokens

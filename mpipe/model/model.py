@@ -23,6 +23,8 @@ class WeightSource(Protocol):
 class Model(ABC):
     """A chain of units. The first takes a micro-batch's inputs, and the last returns its summed loss."""
 
+    implementation: ClassVar[str] = "layers"
+    """Whose code runs, as a plan file says it."""
     counted: ClassVar[str] = "tokens"
     """What the loss is a mean over."""
     is_static: ClassVar[bool] = True
@@ -41,8 +43,17 @@ class Model(ABC):
         return Share()
 
     @property
+    def description(self) -> str:
+        return "your own layers"
+
+    @property
+    def overflows_in_fp16(self) -> bool:
+        """Its published weights are known to give activations beyond the range of fp16."""
+        return False
+
+    @property
     def can_pack(self) -> bool:
-        """Its units keep the sequences of a packed micro-batch apart."""
+        """Its units keep the sequences of a packed micro-batch apart, and can decode with a key/value cache."""
         return False
 
     @property

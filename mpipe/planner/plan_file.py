@@ -61,7 +61,8 @@ class _ReplicaEntry(_Entry):
 
 
 class _Document(_Entry):
-    ignored = "fits estimated parameters tokens_per_second seconds_per_update host_bytes longest_tokens_per_sample"
+    ignored = "fits estimated implementation parameters tokens_per_second seconds_per_update host_bytes"
+    ignored += " longest_tokens_per_sample"
     format_version: PositiveInt = FORMAT_VERSION
     replicas: list[_ReplicaEntry] | None = None
     ranks: Annotated[list[_RankEntry], Field(min_length=1)]
@@ -100,6 +101,7 @@ def to_document(forecast: Forecast) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "fits": forecast.fits,
         "estimated": costs.profile.estimated,
+        "implementation": costs.model.implementation,
         "parameters": costs.model.count_parameters(),
         "tokens_per_second": forecast.tokens_per_second,
         "seconds_per_update": forecast.seconds_per_update,

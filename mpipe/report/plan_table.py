@@ -27,9 +27,20 @@ def describe_plan(forecast: Forecast) -> str:
     learning = f", of which {trained:,} learn" if trained < every else ""
     source = "Estimated from the catalogue, not measured" if profile.estimated else "Predicted from measurements"
     speed = f"{forecast.tokens_per_second:,.0f} {model.counted}/s, {forecast.seconds_per_update:.3g} s an update"
-    first = f"{every:,} parameters{learning}. An update is {_update(forecast)}."
+    first = f"{every:,} parameters{learning}, run by {model.description}. An update is {_update(forecast)}."
     last = f"{source}: {speed}, {format_bytes(forecast.host_bytes)} of host memory."
-    return "\n".join([first, "", *table(work), "", *table(memory), "", last])
+    return "\n".join([first, "", *table(work), "", *table(memory), "", last, *_warnings(forecast)])
+
+
+def _warnings(forecast: Forecast) -> list[str]:
+    devices = [forecast.costs.profile.devices[rank] for rank in forecast.plan.ranks]
+    narrow = [device.label for device in devices if device.precision == "fp16"]
+    if not (narrow and forecast.costs.model.overflows_in_fp16):
+        return []
+    return [
+        f"Warning: this model's activations are known to overflow in fp16, which {', '.join(narrow)} would compute in. "
+        "Set precision=fp32, or use only devices that have bf16."
+    ]
 
 
 def _work(forecast: Forecast, rank: int) -> dict[str, str]:

@@ -168,7 +168,7 @@ def _watch(seen, stack):
         hooks = [
             unit.register_forward_hook(note_stream)
             for unit in engine.units
-            if not unit.name.startswith(("head", "layer"))
+            if isinstance(unit, torch.nn.Module) and unit.name != "head"
         ]
         gradients = compute(engine, *arguments)
         factors.append(gradients and gradients.factor)

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from mpipe.errors import Say, UserError, first_line, first_problem
-from mpipe.interop.hf.configs import quietly, read_config
+from mpipe.interop.hf.models import published_config
+from mpipe.model.transformers.skeleton import quietly
 from mpipe.utils.hub import CONFIG_FILE, Repository
 
 GENERATION_FILE = "generation_config.json"
@@ -62,7 +63,7 @@ def read_base_files(name: str, say: Say, adapter: str | None = None) -> BaseFile
     from transformers import GenerationConfig
 
     repository = Repository(name)
-    config = read_config(repository).to_diff_dict()
+    config = published_config(repository)
     if repository.is_out_of_reach(GENERATION_FILE):
         say(f"Warning: the {GENERATION_FILE} of {name} is out of reach, if it has one, so its {CONFIG_FILE} stands in.")
     lenient = Repository(name, lenient=True)

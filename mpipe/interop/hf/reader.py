@@ -16,13 +16,11 @@ from mpipe.utils.hub import CONFIG_FILE, Repository
 
 WEIGHTS_FILE = "model.safetensors"
 # Masks and tables that older releases saved, and that follow from the config.
-_DERIVED = re.compile(r"\.(attn|attention)\.(bias|masked_bias)$|rotary_emb\.inv_freq$|position_ids$")
-_ROWS_COMPARED = 1024
+DERIVED = re.compile(r"\.(attn|attention)\.(bias|masked_bias)$|rotary_emb\.inv_freq$|position_ids$")
 
 
 def read_architecture(repository: Repository) -> Architecture:
     """Returns the architecture, and downloads no weights. Those already here may show that the head is not tied."""
-    _refuse_adapter(replace(repository, downloads=False))
     options = options_of(read_config(repository))
     architecture = options.architecture()
     with suppress(UserError):
@@ -33,7 +31,7 @@ def read_architecture(repository: Repository) -> Architecture:
 
 def read_weights(repository: Repository, architecture: Architecture, say: Say) -> ForeignWeights:
     """Returns the weights, downloaded if need be, and checks that they have the shapes that the config gives."""
-    _refuse_adapter(repository)
+    refuse_adapter(repository)
     name, options = repository.name, options_of(read_config(repository))
     described, store = options.architecture(), _open(repository, options)
     head, tokens = (options.naming.modules[module] for module in ("head", "embed.tokens"))
@@ -52,13 +50,13 @@ def read_weights(repository: Repository, architecture: Architecture, say: Say) -
         store.entries.setdefault(tokens, store.entries.pop(head))
     weights = ForeignWeights(options.naming, [store])
     weights.check(architecture, name)
-    if unused := [key for key in weights.unused_keys(architecture) if not _DERIVED.search(key)]:
+    if unused := [key for key in weights.unused_keys(architecture) if not DERIVED.search(key)]:
         listed = first_few([store.entries[key].key for key in unused], 4)
         say(f"Warning: the {CONFIG_FILE} of {name} has no place for {len(unused)} of its tensors: {listed}.")
     return weights
 
 
-def _refuse_adapter(repository: Repository) -> None:
+def refuse_adapter(repository: Repository) -> None:
     if replace(repository, lenient=True).file(ADAPTER_CONFIG_FILE):
         raise UserError(
             f"{repository.name} holds a peft adapter ({ADAPTER_CONFIG_FILE}) where a model alone is expected. "
@@ -68,21 +66,16 @@ def _refuse_adapter(repository: Repository) -> None:
 
 def has_own_head(store: Store, naming: Naming) -> bool:
     head, tokens = (naming.modules[module] for module in ("head", "embed.tokens"))
-    if head not in store.entries or tokens not in store.entries:
-        return False
-    if (shape := store.entries[head].shape) != store.entries[tokens].shape or not shape:
-        return True
-    spans = (range(start, min(start + _ROWS_COMPARED, shape[0])) for start in range(0, shape[0], _ROWS_COMPARED))
-    return not all(store.read(head, 0, span).float().equal(store.read(tokens, 0, span).float()) for span in spans)
+    return head in store.entries and tokens in store.entries and store.differ(head, tokens)
 
 
 def _open(repository: Repository, options: Config) -> Store:
-    store = Store.open(_weight_files(repository, options.transformers_weights))
+    store = Store.open(weight_files(repository, options.transformers_weights))
     store.entries = {key.removeprefix(options.prefix): entry for key, entry in store.entries.items()}
     return store
 
 
-def _weight_files(repository: Repository, named: str | None) -> list[Path]:
+def weight_files(repository: Repository, named: str | None) -> list[Path]:
     lenient = replace(repository, lenient=True)
     for whole in [named.removesuffix(".index.json")] if named else (WEIGHTS_FILE, "pytorch_model.bin"):
         if single := lenient.file(whole):

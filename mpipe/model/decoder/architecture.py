@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
+from torch import nn
 
 from mpipe.hardware.kernels import Kernels
-from mpipe.model import Model, ParallelGroup, Share, Unit, UnitSpec
-from mpipe.model.decoder.lora import adapters_of
+from mpipe.model import Model, ParallelGroup, Share, TensorSpec, Unit, UnitSpec, WeightSource
+from mpipe.model.decoder.lora import TOKEN_TABLE, Merged, WithFreshAdapters, adapters_of
 from mpipe.model.decoder.options import DecoderOptions
 from mpipe.model.decoder.positions import RotaryTable
 from mpipe.model.decoder.units import Attention, DecoderUnit, Embedding, Head, Mlp
+from mpipe.model.decoder.whole import LanguageModel
 
 MOST_LAYERS = 512
 UNIT_TYPES: dict[str, type[DecoderUnit]] = {"embed": Embedding, "attn": Attention, "mlp": Mlp, "head": Head}
@@ -19,6 +22,9 @@ UNIT_TYPES: dict[str, type[DecoderUnit]] = {"embed": Embedding, "attn": Attentio
 
 @dataclass(frozen=True)
 class Architecture(DecoderOptions, Model):
+    implementation: ClassVar[str] = "decoder"
+    rate_settings: ClassVar[frozenset[str]] = frozenset({"dropout", "attention_dropout", "activation_dropout"})
+
     def check(self) -> None:
         """Raises `ValueError` if options that were read from a file make no model."""
         sizes = (self.dim, self.ffn_dim, self.kv_heads, self.vocab_size, self.queries_per_head, self.head_size or 1)
@@ -81,6 +87,29 @@ class Architecture(DecoderOptions, Model):
     def as_traced_for_a_card(self) -> "Architecture":
         """Leaves out attention's dropout, which a card fuses and a CPU does not."""
         return replace(self, attention_dropout=0.0)
+
+    @property
+    def description(self) -> str:
+        return "the built-in decoder"
+
+    @property
+    def context_length(self) -> int | None:
+        """The longest sample that rotary positions were made for."""
+        return self.rotary.longest if self.rotary else None
+
+    @property
+    def token_table(self) -> TensorSpec:
+        return self.tensors[TOKEN_TABLE]
+
+    def with_fresh_adapters(self, source: WeightSource, seed: int) -> WeightSource:
+        return WithFreshAdapters(source, seed)
+
+    def merge(self, source: WeightSource) -> WeightSource:
+        """Returns the weights of `merged`, given this model's."""
+        return Merged(source, self.lora, self.tensors)
+
+    def as_module(self, weights: WeightSource) -> nn.Module:
+        return LanguageModel(self, weights)
 
     def _block_unit(self, kind: str, layer: int) -> UnitSpec:
         unit = UNIT_TYPES[kind].describe(self, f"{kind}.{layer}")

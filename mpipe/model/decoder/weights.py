@@ -9,7 +9,6 @@ from torch import Tensor
 from mpipe.errors import UserError
 from mpipe.model import TensorSpec, WeightSource
 from mpipe.model.decoder.architecture import Architecture
-from mpipe.model.decoder.lora import TOKEN_TABLE
 from mpipe.utils.seeds import derive_seed
 
 # Rows are drawn in blocks with a seed each, so a rank can draw its share without the rest.
@@ -43,14 +42,14 @@ class WithNewTokens:
     old_rows: int
 
     def read(self, spec: TensorSpec, rows: range) -> Tensor:
-        if spec.name not in (TOKEN_TABLE, "head.weight"):
+        if not spec.is_vocabulary:
             return self.source.read(spec, rows)
         old = replace(spec, shape=(self.old_rows, *spec.shape[1:]))
         if rows.stop <= self.old_rows:
             return self.source.read(old, rows)
         table = self.source.read(old, range(self.old_rows))
         mean = sum(block.double().sum(0) for block in table.split(_BLOCK_ROWS)) / torch.tensor(self.old_rows)
-        new = mean.to(table.dtype).expand(rows.stop - max(rows.start, self.old_rows), -1)
+        new = mean.to(table.dtype).expand(rows.stop - max(rows.start, self.old_rows), *spec.shape[1:])
         return torch.cat([table[rows.start :], new])
 
 

@@ -1,0 +1,1 @@
+"""The files of the models that run on `transformers`' own blocks."""

@@ -1,0 +1,86 @@
+"""Makes a tiny model with random weights for any causal type in `transformers`, from that type's default config."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, PreTrainedModel
+
+from mpipe.model.transformers.shrinking import shrunken
+from mpipe.model.transformers.skeleton import Document, auto_class, config_document, parse_config, quietly
+
+_DEPTHS = re.compile(r"^(num_(hidden_|decoder_)?layers|n_layers?|decoder_layers|encoder_layers|depth)$")
+_MOST_PARAMETERS = 60_000_000
+_HEADS = {"head_dim": 32, "num_key_value_heads": 2}
+_NO_SHARING = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+# What these types' defaults leave unset, and their published configs give.
+_OPTIONS = {
+    "dbrx": {"d_model": 2048, "attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral", "nemotron"], _HEADS),
+    "gemma4": {"text_config": _NO_SHARING},
+    "gemma4_text": _NO_SHARING,
+}
+
+
+def tiny_model(model_type: str, layers: int = 4, **options: Any) -> PreTrainedModel:
+    """Returns it in evaluation mode, with eager attention and experts. Raises `ValueError` if no small copy runs."""
+    with quietly():
+        is_an_encoder_too = hasattr(AutoConfig.for_model(model_type), "is_decoder")
+        given = ({"is_decoder": True} if is_an_encoder_too else {}) | _OPTIONS.get(model_type, {})
+        default = AutoConfig.for_model(model_type, **given | options)
+    failure: object = "each copy is too large"
+    for small in shrunken(config_document(default)):
+        for depth in (layers, 2 * layers, 1000):
+            try:
+                if model := _built(_shallow(small, depth)):
+                    return model
+            except Exception as error:
+                failure = error
+    raise ValueError(f"no tiny copy runs: {failure!r}")
+
+
+def save_tiny_model(folder: Path, model_type: str, layers: int = 4, **options: Any) -> PreTrainedModel:
+    model = tiny_model(model_type, layers, **options)
+    with quietly():
+        model.save_pretrained(folder)
+    return model
+
+
+def _built(document: Document) -> PreTrainedModel | None:
+    def build() -> PreTrainedModel:
+        choices = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+        return auto_class(document["model_type"]).from_config(parse_config(document), **choices).eval()
+
+    with quietly(), torch.no_grad():
+        with torch.device("meta"), suppress(NotImplementedError):
+            if build().num_parameters() > _MOST_PARAMETERS:
+                return None
+        torch.manual_seed(0)
+        model = build()
+        for parameter in model.parameters():  # Zeros and ones would hide a bias or a norm that is left out.
+            parameter.add_(torch.randn_like(parameter), alpha=0.03)
+        if not model(input_ids=torch.arange(4, 12)[None], use_cache=False).logits.isfinite().all():
+            raise ValueError("its logits are not finite")
+    return model
+
+
+def _shallow(options: Document, layers: int, is_a_tower: bool = False) -> Document:
+    """Keeps the first and the last few layers of a text model, and one of any other tower."""
+    depths = {key: value for key, value in options.items() if _DEPTHS.match(key) and type(value) is int}
+    kept, changed = 1 if is_a_tower else layers, dict(options)
+    for key, value in options.items():
+        if key in depths:
+            changed[key] = min(value, kept)
+        elif isinstance(value, list) and len(value) in depths.values() and len(value) > kept:
+            changed[key] = value[: kept // 2] + value[kept // 2 - kept :]
+        elif key == "per_layer_config" and value and (depth := max(depths.values())) > kept:
+            numbers = [*range(kept // 2), *range(depth - kept + kept // 2, depth)]
+            changed[key] = {str(numbers.index(int(n))): own for n, own in value.items() if int(n) in numbers}
+        elif isinstance(value, dict):
+            changed[key] = _shallow(value, layers, is_a_tower or bool(re.search("vision|audio", key)))
+    return changed
