@@ -13,7 +13,7 @@ from mpipe.data.chat.template import TEMPLATE_FILE, with_templates
 from mpipe.data.tokenize import hugging_face
 from mpipe.data.tokenize.tokenizer import HUGGING_FACE_FILE, Tokenizer
 from mpipe.errors import UserError
-from tests.support.chat_templates import CHATML, TEMPLATES, chat_tokenizer, unmarked
+from tests.support.chat_templates import CHATML, COMMAND, GLM, TEMPLATES, chat_tokenizer, unmarked
 
 
 def turns(*texts, system=None):
@@ -102,6 +102,28 @@ def test_generation_stops_at_what_ends_a_last_reply_and_at_nothing_else(name):
 def test_a_reply_may_spell_out_its_end_token(name):
     ids, marks = encode(encoder(name), turns("<|im_end|>", "a <|im_end|> b", "c <|im_end|>", "d"))
     assert replies(tokenizers(name)[0], ids, marks)[0] == (1, "a <|im_end|> b<|im_end|>")
+
+
+def under(template, *tokens):
+    theirs = chat_tokenizer("chatml")
+    theirs.add_tokens(list(tokens), special_tokens=True)
+    theirs.chat_template = unmarked(template)
+    return theirs, ChatEncoder(Tokenizer(HUGGING_FACE_FILE, *hugging_face.saved(theirs)), "assistant")
+
+
+def test_a_template_may_need_parts_and_close_a_reply_with_two_tokens():
+    theirs, ours = under(COMMAND, "<|start|>", "<|message|>", "<|done|>", "<|end|>")
+    found = replies(theirs, *encode(ours, turns("a", "red", "b", "green")))
+    assert found == [(1, "red<|done|><|end|>"), (2, "green<|done|><|end|>")]
+    assert theirs.convert_ids_to_tokens(ours.findings.stop_ids) == ["<|end|>"]
+
+
+def test_where_only_the_next_turn_ends_a_reply_its_first_token_counts():
+    theirs, ours = under(GLM, "<|user|>", "<|assistant|>", "<|tool|>")
+    found = replies(theirs, *encode(ours, [*turns("a", "red"), *WITH_TOOLS]))
+    assert [text[text.rindex("<|") :] for _, text in found] == ["<|user|>", "<|tool|>", "<|user|>"]
+    assert found[0] == (1, "\nred<|user|>")
+    assert theirs.convert_ids_to_tokens(ours.findings.stop_ids) == ["<|user|>", "<|tool|>"]
 
 
 def test_a_reply_of_weight_0_does_not_count():

@@ -71,6 +71,17 @@ GPT_OSS = (
     + "{{ '<|call|>' if m.tool_calls else '<|return|>' if is_last else '<|end|>' }}»"
     "{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
+# Two tokens close a reply, and neither is the end of a text. Content must be a list of parts.
+COMMAND = (
+    "{% for m in messages %}<|start|>{{ m.role }}<|message|>{% if m.role == 'assistant' %}«{% endif %}"
+    "{% for part in m.content %}{{ part.text }}{% endfor %}" + _CALLS + "{{ '<|done|>' if m.role == 'assistant' }}"
+    "<|end|>{% if m.role == 'assistant' %}»{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant<|message|>{% endif %}"
+)
+# Only the next turn's first token ends a reply.
+GLM = (
+    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}" + _CALLS + "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
 
 # The template, the tokenizer that it goes with, and the token that ends a last reply.
 TEMPLATES = {

@@ -13,7 +13,7 @@ from mpipe.config.settings import TrainOn
 from mpipe.data.chat.files import Conversations
 from mpipe.data.chat.records import Conversation, RecordError, read_conversation
 from mpipe.data.chat.replies import ReplyFinder, Span
-from mpipe.data.chat.template import ChatTemplate
+from mpipe.data.chat.template import MARK, ChatTemplate
 from mpipe.data.store.arrays import FileArray
 from mpipe.data.store.item_ends import DTYPE, LAST_REPLY, MARK_TYPE, REPLY, SourceFile, ends_path, marks_path
 from mpipe.data.store.text import Progress
@@ -22,7 +22,6 @@ from mpipe.data.tokenize.tokenizer import Tokenizer
 from mpipe.errors import UserError
 
 _AT_ONCE = 256
-_PROBE = "mpipe7c41probe"
 
 _Rendered = tuple[str, list[tuple[Span, int]]]
 """This is a text, and the spans in it with their marks."""
@@ -63,11 +62,14 @@ class ChatEncoder:
 
     def _render(self, where: str, record: object) -> _Rendered:
         try:
-            conversation = read_conversation(record)
-            if self._train_on != "all":
-                self._finder.habits(conversation)  # A fault of the template itself is not this record's.
-            text = self._template.render(conversation := self._template.adapted(conversation))
-            self._check_nothing_is_lost(conversation, text, where)
+            conversation = self._template.adapted(read_conversation(record))
+            try:
+                text = self._finder.closed(conversation, conversation.messages)
+            except UserError:  # The template shows no end of a reply, which only a mask needs.
+                if self._train_on != "all":
+                    raise
+                text = self._template.render(conversation)
+            self._check_nothing_is_lost(conversation, where)
             return text, self._spans(conversation, text)
         except RecordError as error:
             raise UserError(f"{where} {error}.") from None
@@ -87,16 +89,17 @@ class ChatEncoder:
                 masks -= needing
         return spans
 
-    def _check_nothing_is_lost(self, conversation: Conversation, text: str, where: str) -> None:
+    def _check_nothing_is_lost(self, conversation: Conversation, where: str) -> None:
         """Warns of a template that ignores tools, or a role. Each is tried on the first record that has it."""
         messages, lost = conversation.messages, []
         for place, message in enumerate(messages):
             if (role := message["role"]) not in self._checked and role != "assistant":
                 self._checked.add(role)
-                probed = [*messages[:place], message | {"content": _PROBE}, *messages[place + 1 :]]
-                lost += [] if _PROBE in self._template.render(conversation, probed) else [f"{role} messages"]
+                probed = [*messages[:place], message | {"content": MARK}, *messages[place + 1 :]]
+                lost += [] if MARK in self._template.render(conversation, probed) else [f"{role} messages"]
         if conversation.tools and "tools" not in self._checked:
             self._checked.add("tools")
+            text = self._template.render(conversation)
             lost += ['the list of "tools"'] if self._template.render(replace(conversation, tools=None)) == text else []
         self._findings.warnings += [
             f"Warning: the chat template leaves out {what}, as in {where} so the model never sees that."

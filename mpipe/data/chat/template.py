@@ -1,9 +1,11 @@
 """Finds or replaces a tokenizer's chat template, and has `transformers` render conversations with it."""
 
+import copy
 import hashlib
 import json
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -17,6 +19,8 @@ from mpipe.data.tokenize.tokenizer import Tokenizer
 from mpipe.errors import UserError, first_line
 
 TEMPLATE_FILE = "chat_template.jinja"
+MARK = "mpipe7c41mark"
+"""This stands in for some content, to see where a template puts it."""
 _NAMED_TEMPLATES = "additional_chat_templates/"
 
 
@@ -81,11 +85,21 @@ class ChatTemplate:
         backend.post_processor, backend.encode_special_tokens = None, False
         backend.no_truncation()
         backend.no_padding()
-        self.end_id = tokenizer.end_id
+        self.end_id, self._takes_parts = tokenizer.end_id, False
+        self._takes_parts = not self._shows_content()
+        self._takes_parts &= self._shows_content()
+
+    def _shows_content(self) -> bool:
+        """Some multimodal models' templates read only lists of parts, and skip a plain string."""
+        with suppress(RecordError):
+            return MARK in self.render(Conversation([{"role": "user", "content": MARK}]))
+        return False
 
     def render(self, conversation: Conversation, messages: list[Message] | None = None, prompts: bool = False) -> str:
         """Renders it, or other messages with its tools. If it `prompts`, the text ends where a reply would begin."""
         messages = conversation.messages if messages is None else messages
+        if self._takes_parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         variables = {**conversation.options, "add_generation_prompt": prompts, "tokenize": False}
         try:
             return without_surrogates(
@@ -96,14 +110,18 @@ class ChatTemplate:
             raise RecordError(f"is refused by the chat template ({first_line(error)}{line})") from None
 
     def adapted(self, conversation: Conversation) -> Conversation:
-        """Parses the arguments of tool calls that are strings of JSON, unless the template prints them as they are."""
-        calls = (call for message in conversation.messages for call in message.get("tool_calls", ()))
-        if not (texts := [text for call in calls if isinstance(text := call["function"]["arguments"], str)]):
+        """Returns it with the arguments of its tool calls as objects or as strings of JSON, as the template needs."""
+        calls = [call["function"] for message in conversation.messages for call in message.get("tool_calls", ())]
+        if not calls:
             return conversation
         with suppress(RecordError):
-            if all(map(self.render(conversation).__contains__, texts)):
+            text = self.render(conversation)
+            if all(call["arguments"] in text for call in calls if isinstance(call["arguments"], str)):
                 return conversation
-        return replace(conversation, messages=list(map(_with_parsed_arguments, conversation.messages)))
+        with suppress(RecordError):
+            self.render(parsed := _with_arguments(conversation, _parsed))
+            return parsed
+        return _with_arguments(conversation, _quoted)
 
     def encode_prompt(self, text: str) -> list[int]:
         """Returns the ids of a user's message, up to where the reply begins."""
@@ -126,11 +144,18 @@ def _dated(template: str, day: date) -> str:
     return re.sub(r"""\bstrftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(day.strftime(call[2])), template)
 
 
-def _with_parsed_arguments(message: Message) -> Message:
-    def parsed(call: dict[str, Any]) -> dict[str, Any]:
-        function = call["function"]
-        with suppress(ValueError, TypeError, RecursionError):
-            return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
-        return call
+def _parsed(arguments: Any) -> Any:
+    with suppress(ValueError, TypeError, RecursionError):
+        return json.loads(arguments)
+    return arguments
 
-    return message | {"tool_calls": list(map(parsed, message["tool_calls"]))} if "tool_calls" in message else message
+
+def _quoted(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _with_arguments(conversation: Conversation, change: Callable[[Any], Any]) -> Conversation:
+    messages = copy.deepcopy(conversation.messages)
+    for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        call["arguments"] = change(call["arguments"])
+    return replace(conversation, messages=messages)
