@@ -49,14 +49,14 @@ def test_few_modules_lie_loose():
 
 def test_the_planner_and_the_runtime_import_no_kind_of_model_or_job():
     shared = ("mpipe.planner.", "mpipe.runtime.", "mpipe.distributed.", "mpipe.optim.", "mpipe.report.")
-    kinds = ("mpipe.model.decoder.", "mpipe.model.sequential.", "mpipe.jobs.")
+    kinds = ("mpipe.model.decoder.", "mpipe.model.sequential.", "mpipe.model.transformers.", "mpipe.jobs.")
     uses = [(name, other) for name, own in imports().items() for other in own]
     assert [use for use in uses if use[0].startswith(shared) and use[1].startswith(kinds)] == []
 
 
 def test_few_branches_ask_the_kind_of_model():
     kinds = {"Architecture", "SequentialModel", "TextJob", "SequentialJob", "TokenBatch", "CollatedBatch"}
-    kinds |= {"DecoderUnit", "LayerUnit", "TrainingFeed", "CollatedFeed", "Layers"}
+    kinds |= {"DecoderUnit", "LayerUnit", "TrainingFeed", "CollatedFeed", "Layers", "TransformersModel"}
     asking = [
         f"{path.name}:{node.lineno}"
         for path in (ROOT / "mpipe").rglob("*.py")

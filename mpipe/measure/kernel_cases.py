@@ -108,7 +108,7 @@ class Cases:
     def _rotary(self) -> Case:
         table = RotaryTable(Rotary(1e4, 0), 128).between(0, self._rows // 2, self._device)
         x = self._random(2, len(table), self._width // 768 + 1, 6, 128)
-        positions = torch.arange(2 * len(table), device=self._device) % (len(table) - 1)
+        positions = torch.arange(3, 3 + 2 * len(table), device=self._device) % len(table)
 
         def forward(ops: Ops, x: Tensor, packed: Tensor, bias: Tensor, *gains: Tensor) -> tuple[Tensor, ...]:
             normed = ops.split_heads(packed, None, table, positions, HeadNorm(1e-6, *gains))

@@ -179,10 +179,10 @@ def test_prepare_shows_a_sample_and_counts_and_its_folder_keeps_the_template(mod
         opened(model, out, f"chat_template={model / 'chat_template.jinja'}")
     with pytest.raises(UserError, match="sample_break_mode=complete is for plain text"):
         opened(model, out, "sample_break_mode=complete")
-    with pytest.raises(UserError, match="No conversation is left .* Raise tokens_per_sample"):
+    with pytest.raises(UserError, match=r"No conversation is left .* Raise tokens_per_sample"):
         opened(model, out, "tokens_per_sample=4")
     (out / "train.marks").write_bytes(b"")
-    with pytest.raises(UserError, match="train.marks .* Prepare the data again"):
+    with pytest.raises(UserError, match=r"train.marks .* Prepare the data again"):
         opened(model, out)
 
 
@@ -190,7 +190,7 @@ def test_prepare_shows_a_sample_and_counts_and_its_folder_keeps_the_template(mod
 def test_a_bad_record_is_named_by_file_and_line(model, tmp_path):
     path = conversations.write(tmp_path / "a.jsonl", [[USER, REPLY]] * 300)
     path.write_text(path.read_text() + "\n" + json.dumps({"messages": [USER, {"role": "assistent", "content": ""}]}))
-    with pytest.raises(UserError, match="a.jsonl, line 302, has the role 'assistent' in message 2"):
+    with pytest.raises(UserError, match=r"a.jsonl, line 302, has the role 'assistent' in message 2"):
         opened(model, path)
 
 
@@ -199,7 +199,7 @@ def test_conversations_need_a_tokenizer_with_a_template(model, tmp_path):
     with pytest.raises(UserError, match="need a Hugging Face tokenizer and a chat template"):
         draft(f"data={path}").with_data(print)
     (shutil.copytree(model, tmp_path / "base") / "chat_template.jinja").unlink()
-    with pytest.raises(UserError, match="has no chat template. Give one with chat_template=FILE"):
+    with pytest.raises(UserError, match=r"has no chat template. Give one with chat_template=FILE"):
         opened(tmp_path / "base", path)
     with pytest.raises(UserError, match="chat_template=chatml is not a file"):
         opened(tmp_path / "base", path, "chat_template=chatml")

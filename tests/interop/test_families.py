@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import mpipe
 from mpipe.errors import UserError
 from mpipe.hardware.kernels import Kernels
 from mpipe.jobs.pretrained import pretrained_weights
@@ -252,13 +253,9 @@ def test_a_sharded_model_loads_by_name_from_the_cache_when_offline(folders, tmp_
 
 
 REFUSED = [
-    ("llama", {"model_type": "gemma"}, "model_type gemma. mpipe loads gpt2, gpt_neo, llama"),
-    ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type: .* not 'dynamic'"),
     ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type.*longrope"),
     ("llama", {"rope_parameters": {"rope_type": "linear"}}, "linear.*factor"),
     ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "llama3.*low_freq_factor"),
-    ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-    ("llama", {"hidden_act": "gelu"}, "hidden_act"),
     ("llama", {"quantization_config": {"bits": 4}}, "quantization_config: the weights are quantized"),
     ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map: .* its own code"),
     ("llama", {"num_key_value_heads": 4}, "num_key_value_heads: 6 is not a multiple of 4"),
@@ -266,9 +263,9 @@ REFUSED = [
     ("llama", {"num_key_value_heads": 2}, r"lacks layers.0.self_attn.k_proj.weight of shape \[16, 48\]"),
     ("llama", {"mlp_bias": True}, "lacks layers.0.mlp.gate_proj.bias"),
     ("gpt_neo", {"attention_layers": ["local"] * 3}, "attention_layers.* = 3"),
-    ("gpt_neo", {"activation_function": "mish"}, "activation_function: .* not 'mish'"),
     ("gpt2", {"n_head": 5}, "n_head: 24 is not a multiple of 5"),
-    ("qwen2_yarn", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
+    ("qwen2_yarn", {"layer_types": ["linear_attention"] * 2}, "does not run.*linear_attention"),
+    ("llama", {"model_type": "alpaca"}, "model_type alpaca.*has no causal language model of that type"),
 ]
 
 
@@ -276,6 +273,23 @@ REFUSED = [
 def test_what_is_not_supported_is_refused_by_name(folders, tmp_path, name, changes, message):
     with pytest.raises(UserError, match=message):
         opened(edited(folders[name], tmp_path / "model", **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"model_type": "gemma"}),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("gpt_neo", {"activation_function": "mish"}),
+        ("gpt2", {"scale_attn_weights": False}),
+    ],
+)
+@torch.no_grad()
+def test_what_the_decoder_lacks_runs_on_the_blocks_of_transformers(folders, tmp_path, name, changes):
+    folder = edited(folders[name], tmp_path / "model", **changes)
+    assert opened(folder)[0].implementation == "transformers"
+    torch.testing.assert_close(mpipe.load(folder)(IDS), families.load_reference(folder)(IDS).logits)
 
 
 def test_weights_are_not_read_into_another_architecture_of_the_same_shapes(folders):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import mpipe
 from mpipe.commands.export import export, export_adapter
 from mpipe.errors import UserError
-from mpipe.interop.hf.decoder_adapters import sites
+from mpipe.interop.hf.models import translation_of
 from mpipe.jobs.pretrained import pretrained_architecture
 from mpipe.jobs.shape import resolve_architecture
 from tests.config.test_config import recipe
@@ -155,7 +155,7 @@ def tuned(base, *words):
 def test_targets_are_the_modules_that_peft_chooses(bases, tmp_path, model, targets):
     names = targets.split(",") if "," in targets else targets
     theirs = load_adapter(make_adapter(tmp_path, bases[model], target_modules=names), bases[model]).base_model
-    assert {site.module for site in sites(tuned(bases[model], f"lora_targets={targets}"))} == set(
+    assert {site.module for site in translation_of(tuned(bases[model], f"lora_targets={targets}")).sites()} == set(
         theirs.targeted_module_names
     )
 

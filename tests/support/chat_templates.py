@@ -75,7 +75,8 @@ GPT_OSS = (
 COMMAND = (
     "{% for m in messages %}<|start|>{{ m.role }}<|message|>{% if m.role == 'assistant' %}«{% endif %}"
     "{% for part in m.content %}{{ part.text }}{% endfor %}" + _CALLS + "{{ '<|done|>' if m.role == 'assistant' }}"
-    "<|end|>{% if m.role == 'assistant' %}»{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant<|message|>{% endif %}"
+    "<|end|>{% if m.role == 'assistant' %}»{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant<|message|>{% endif %}"
 )
 # Only the next turn's first token ends a reply.
 GLM = (

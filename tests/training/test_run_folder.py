@@ -50,7 +50,7 @@ def runs(tmp_path_factory):
     for name, changes in {
         "wrong": {"n_inner": 8},
         "llama": {"model_type": "llama"},
-        "odd": {"scale_attn_weights": False},
+        "odd": {"add_cross_attention": True},
     }.items():
         edit_json(shutil.copytree(model, folder / name) / "config.json", **changes)
 
@@ -188,7 +188,7 @@ def test_a_run_that_cannot_be_resumed_is_refused_and_left_alone(runs, name, mess
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("wrong", "lacks h.0.mlp.c_fc.weight"), ("llama", "model_type llama"), ("odd", "scale_attn_weights")],
+    [("wrong", "lacks h.0.mlp.c_fc.weight"), ("llama", "model_type llama"), ("odd", "add_cross_attention")],
 )
 def test_a_model_that_cannot_be_loaded_is_refused_by_name(runs, name, message):
     assert message in runs[f"from_{name}"].error

@@ -1,7 +1,6 @@
 """Converts between mpipe's architectures and the `config.json` that `transformers` reads and writes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from mpipe.interop.hf.gpt2 import Gpt2Config
 from mpipe.interop.hf.gpt_neo import GptNeoConfig
 from mpipe.interop.hf.llama import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
 from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.transformers.skeleton import quietly
 from mpipe.utils.hub import CONFIG_FILE, Repository
 
 if TYPE_CHECKING:
@@ -37,19 +37,6 @@ class _Depth(BaseModel):
     attention_types: list[tuple[list[str], Layers]] | None = None
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Keeps `transformers` from remarking on a config once for each process that reads it."""
-    from transformers import logging
-
-    before = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(before)
-
-
 def read_config(repository: Repository) -> "PreTrainedConfig":
     """Returns a config that `options_of` accepts, or refuses it by the name of an option."""
     document = repository.json(CONFIG_FILE)
@@ -57,7 +44,7 @@ def read_config(repository: Repository) -> "PreTrainedConfig":
         raise UserError(f"{repository.name} has no {CONFIG_FILE}, and is neither an mpipe nor a fairseq checkpoint.")
     model_type = str(document.get("model_type"))
     if model_type not in FAMILIES:
-        raise UserError(f"{repository.name} has model_type {model_type}. mpipe loads {', '.join(FAMILIES)}.")
+        raise UserError(f"{repository.name} has model_type {model_type}, which is not what mpipe planned with.")
     try:
         if missing := [key for key in FAMILIES[model_type].sizes if key not in document]:
             raise ValueError(f"it lacks {missing[0]}")

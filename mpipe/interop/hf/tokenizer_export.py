@@ -11,8 +11,8 @@ from mpipe.data.tokenize import hugging_face
 from mpipe.data.tokenize.encoders import Encoder
 from mpipe.data.tokenize.tokenizer import HUGGING_FACE_FILE, RECORD_FILE, Tokenizer
 from mpipe.errors import Say
-from mpipe.interop.hf.configs import quietly
 from mpipe.interop.hf.line_tokenizers import from_dictionary, from_sentencepiece, with_line_break_piece
+from mpipe.model.transformers.skeleton import quietly
 
 _SAMPLE = "One line, and  another.\n\n  Indented: naïve café, 3.14 & 漢字!\t \nThe end"
 _SAMPLE_PIECES = 500
