@@ -1,6 +1,7 @@
 """Records and files of conversations, prepared folders, and how an update is packed."""
 
 import json
+import math
 import random
 import shutil
 
@@ -43,6 +44,8 @@ def shared(*pairs):
         {"conversations": shared(("human", "a\n\nb"), ("gpt", "red")), "system": "green"},
         {"instruction": "a", "input": "b", "output": "red", "system": "green"},
         {"instruction": "a\n\nb", "input": None, "output": "red", "system": "green"},
+        {"instruction": "a\n\nb", "input": math.nan, "output": "red", "system": "green"},
+        {"messages": [SYSTEM, USER, REPLY | {"tool_calls": math.nan}], "system": math.nan, "tools": math.nan},
         {"instruction": "a", "context": "b", "response": "red", "system": "green"},
         {"prompt": "a\n\nb", "completion": "red", "system": "green"},
         {"prompt": [SYSTEM, USER], "completion": [REPLY]},
@@ -77,6 +80,9 @@ def test_tool_calls_are_read_in_openais_and_sharegpts_forms():
         ({"messages": [USER, REPLY | {"tool_calls": [{"id": "1"}]}]}, 'tool call without a "name" in message 2'),
         ({"messages": [USER, REPLY], "tools": "[{"}, '"tools" in a string that is not valid JSON'),
         ({"instruction": "a", "output": None}, 'no text in "output"'),
+        ({"prompt": "a", "completion": math.nan}, 'no text in "completion"'),
+        ({"messages": [USER, REPLY | {"content": None}]}, 'no "content" in message 2'),
+        ({"conversations": shared(("human", "a"), ("gpt", math.nan))}, 'no "content" in message 2'),
     ],
 )
 def test_a_bad_record_is_refused_with_its_fault(record, message):

@@ -1,5 +1,6 @@
 """The tokens that count are each reply's, whatever a template does to a conversation."""
 
+import json
 import re
 from dataclasses import replace
 from datetime import date
@@ -13,7 +14,7 @@ from mpipe.data.chat.template import TEMPLATE_FILE, with_templates
 from mpipe.data.tokenize import hugging_face
 from mpipe.data.tokenize.tokenizer import HUGGING_FACE_FILE, Tokenizer
 from mpipe.errors import UserError
-from tests.support.chat_templates import CHATML, COMMAND, GLM, TEMPLATES, chat_tokenizer, unmarked
+from tests.support.chat_templates import CHATML, COMMAND, GLM, OPEN_THOUGHT, QWEN_3, TEMPLATES, chat_tokenizer, unmarked
 
 
 def turns(*texts, system=None):
@@ -104,9 +105,10 @@ def test_a_reply_may_spell_out_its_end_token(name):
     assert replies(tokenizers(name)[0], ids, marks)[0] == (1, "a <|im_end|> b<|im_end|>")
 
 
-def under(template, *tokens):
+def under(template, *tokens, plain=()):
     theirs = chat_tokenizer("chatml")
     theirs.add_tokens(list(tokens), special_tokens=True)
+    theirs.add_tokens(list(plain))
     theirs.chat_template = unmarked(template)
     return theirs, ChatEncoder(Tokenizer(HUGGING_FACE_FILE, *hugging_face.saved(theirs)), "assistant")
 
@@ -126,17 +128,30 @@ def test_where_only_the_next_turn_ends_a_reply_its_first_token_counts():
     assert theirs.convert_ids_to_tokens(ours.findings.stop_ids) == ["<|user|>", "<|tool|>"]
 
 
+def test_a_reply_may_begin_with_another_token_than_the_one_that_the_prompt_adds():
+    theirs, ours = under(OPEN_THOUGHT, plain=["<think>", "</think>"])
+    messages = turns("a", "<think>near</think>red", "b", "green", "c", "<think>so</think>mill")
+    assert replies(theirs, *encode(ours, messages)) == [
+        (1, "</think>red<|im_end|>"),
+        (1, "</think>green<|im_end|>"),
+        (2, "so</think>mill<|im_end|>"),
+    ]
+
+
 def test_a_reply_of_weight_0_does_not_count():
     messages = turns("a", "red", "b", "green", "c", "mill")
     messages[1]["weight"] = messages[5]["weight"] = 0
     assert replies(tokenizers("chatml")[0], *encode(encoder("chatml"), messages)) == [(2, "green<|im_end|>")]
 
 
-def test_arguments_in_a_string_of_json_are_not_quoted_twice():
-    quoted = CALL | {"function": {"name": "count", "arguments": '{"of": "otter"}'}}
+@pytest.mark.parametrize("arguments", [{"of": "otter"}, {}])
+def test_arguments_in_a_string_of_json_are_not_quoted_twice(arguments):
+    quoted, plain = (
+        CALL | {"function": {"name": "count", "arguments": each}} for each in (json.dumps(arguments), arguments)
+    )
     as_openai, parsed = (
         [*turns("a"), {"role": "assistant", "content": content, "tool_calls": [call]}]
-        for content, call in ((None, quoted), ("", CALL))
+        for content, call in ((None, quoted), ("", plain))
     )
     tools = [{"name": "count"}]
     expected = tokenizers("chatml")[0].apply_chat_template(parsed, tools, return_dict=False)
@@ -179,12 +194,38 @@ def test_only_the_replies_that_count_must_be_found(template, train_on, masks):
 def test_nothing_that_a_template_ignores_goes_unmentioned():
     deaf = with_template("{% for m in messages if m.role != 'system' %}{{ m.content + eos_token }}{% endfor %}")
     encode(deaf, turns("a", "b", system="c"), tools=[{"name": "count"}])
-    assert [re.search("leaves out (.*), as in chats.jsonl, line 7", each)[1] for each in deaf.findings.warnings] == [
-        "system messages",
-        'the list of "tools"',
-    ]
+    assert deaf.findings.left_out == dict.fromkeys(["system messages", 'the list of "tools"'], "chats.jsonl, line 7,")
     with pytest.raises(UserError, match="line 7, calls count in message 2, and the chat template leaves that out"):
         encode(deaf, WITH_TOOLS)
+
+
+FIRST_SYSTEM = unmarked(CHATML).replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
+NO_THOUGHTS = unmarked(CHATML).replace("m.content", "m.content.split('</think>')[-1]")
+CALL_ALONE = unmarked(CHATML).replace("m.content", "'' if m.tool_calls else m.content")
+REASONED = [*turns("a"), {"role": "assistant", "content": "red", "reasoning_content": "near"}]
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "expected"),
+    [
+        (unmarked(CHATML), CONVERSATIONS["thoughts"], []),
+        (unmarked(QWEN_3), CONVERSATIONS["thoughts"], ["the <think> part of earlier replies"]),
+        (unmarked(QWEN_3), turns("a", "<think>\n\n</think>\n\nred", "b", "green"), []),
+        (unmarked(QWEN_3), WITH_TOOLS, []),
+        (NO_THOUGHTS, WITH_TOOLS, ["the <think> part of the last reply"]),
+        (unmarked(CHATML), REASONED, ['the "reasoning_content" of the last reply']),
+        (unmarked(CHATML).replace("m.content", "m.reasoning_content ~ m.content"), REASONED, []),
+        (
+            CALL_ALONE,
+            [*turns("a"), WITH_TOOLS[1] | {"content": "b"}],
+            ["the text beside a tool call in the last reply"],
+        ),
+        (FIRST_SYSTEM, turns("a", "b", system="c") + turns("d", "e", system="f"), ["system messages after the start"]),
+    ],
+)
+def test_so_it_is_with_thoughts_and_other_parts(template, messages, expected):
+    encode(ours := with_template(template), messages)
+    assert list(ours.findings.left_out) == expected
 
 
 def test_a_template_gets_the_date_and_the_variables_that_it_is_given():

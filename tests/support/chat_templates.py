@@ -83,6 +83,13 @@ GLM = (
     "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}" + _CALLS + "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+# As in GLM 4.7's, the prompt opens a thought, and a reply that has none only closes one.
+OPEN_THOUGHT = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role != 'assistant' %}{{ m.content }}"
+    "{% elif loop.last and '</think>' in m.content %}{{ m.content }}"
+    "{% else %}</think>{{ m.content.split('</think>')[-1] }}{% endif %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}"
+)
 
 # The template, the tokenizer that it goes with, and the token that ends a last reply.
 TEMPLATES = {

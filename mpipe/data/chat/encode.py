@@ -11,7 +11,7 @@ import numpy as np
 
 from mpipe.config.settings import TrainOn
 from mpipe.data.chat.files import Conversations
-from mpipe.data.chat.records import Conversation, RecordError, read_conversation
+from mpipe.data.chat.records import THOUGHTS, Conversation, Message, RecordError, read_conversation
 from mpipe.data.chat.replies import ReplyFinder, Span
 from mpipe.data.chat.template import MARK, ChatTemplate
 from mpipe.data.store.arrays import FileArray
@@ -22,6 +22,7 @@ from mpipe.data.tokenize.tokenizer import Tokenizer
 from mpipe.errors import UserError
 
 _AT_ONCE = 256
+_END_OF_THOUGHT = "</think>"
 
 _Rendered = tuple[str, list[tuple[Span, int]]]
 """This is a text, and the spans in it with their marks."""
@@ -32,7 +33,8 @@ class Findings:
     masks: set[TrainOn] = field(default_factory=lambda: {"assistant", "last", "all"})
     """The marks are right for these values of `train_on`."""
     stop_ids: list[int] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """By what the template leaves out, this is the first record that has it."""
 
 
 class ChatEncoder:
@@ -90,21 +92,37 @@ class ChatEncoder:
         return spans
 
     def _check_nothing_is_lost(self, conversation: Conversation, where: str) -> None:
-        """Warns of a template that ignores tools, or a role. Each is tried on the first record that has it."""
-        messages, lost = conversation.messages, []
-        for place, message in enumerate(messages):
-            if (role := message["role"]) not in self._checked and role != "assistant":
-                self._checked.add(role)
-                probed = [*messages[:place], message | {"content": MARK}, *messages[place + 1 :]]
-                lost += [] if MARK in self._template.render(conversation, probed) else [f"{role} messages"]
-        if conversation.tools and "tools" not in self._checked:
-            self._checked.add("tools")
-            text = self._template.render(conversation)
-            lost += ['the list of "tools"'] if self._template.render(replace(conversation, tools=None)) == text else []
-        self._findings.warnings += [
-            f"Warning: the chat template leaves out {what}, as in {where} so the model never sees that."
-            for what in lost
-        ]
+        """Notes what the template ignores. Each kind of part is tried on the first record that has it."""
+        messages, left_out = conversation.messages, self._findings.left_out
+        for what, place, marked in _parts(messages):
+            if what not in self._checked:
+                self._checked.add(what)
+                if MARK not in self._template.render(conversation, [*messages[:place], marked, *messages[place + 1 :]]):
+                    left_out[what] = where
+        if conversation.tools and (what := 'the list of "tools"') not in self._checked:
+            self._checked.add(what)
+            if self._template.render(replace(conversation, tools=None)) == self._template.render(conversation):
+                left_out[what] = where
+
+
+def _parts(messages: list[Message]) -> Iterator[tuple[str, int, Message]]:
+    """Yields the name of each part that a template may ignore, its message's place, and that with a mark in it."""
+    last_question = max((place for place, each in enumerate(messages) if each["role"] == "user"), default=0)
+    for place, message in enumerate(messages):
+        role, content = message["role"], message["content"]
+        if role != "assistant":
+            is_late = role == "system" and place > 0
+            yield f"{role} messages{' after the start' if is_late else ''}", place, message | {"content": MARK}
+            continue
+        replies = "earlier replies" if place < last_question else "the last reply"
+        for key in THOUGHTS:
+            if message.get(key):
+                yield f'the "{key}" of {replies}', place, message | {key: MARK}
+        thought, end, answer = content.rpartition(_END_OF_THOUGHT)
+        if thought.replace("<think>", "").strip():
+            yield f"the <think> part of {replies}", place, message | {"content": thought + MARK + end + answer}
+        if "tool_calls" in message and answer.strip():
+            yield f"the text beside a tool call in {replies}", place, message | {"content": content + MARK}
 
 
 def encode_subset(

@@ -1,6 +1,7 @@
 """Turns conversations into a prepared folder, once, and shows what a model would learn from them."""
 
 import hashlib
+from collections import ChainMap
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -88,7 +89,10 @@ def _write(data: Conversations, tokenizer: Tokenizer, folder: Path, say: Say, ho
             masks=sorted(set.intersection(*(each.masks for each in found))),
             stop_ids=list(dict.fromkeys(index for each in found for index in each.stop_ids)),
             day=data.day,
-            warnings=max((each.warnings for each in found), key=len),
+            warnings=[
+                f"Warning: the chat template leaves out {what}, as in {where} so the model never sees that."
+                for what, where in ChainMap(*(each.left_out for each in found)).items()
+            ],
         )
         description = Description(
             format_version=FORMAT_VERSION,

@@ -1,6 +1,7 @@
 """Reads a conversation from a record in any of the usual layouts, into the messages that `transformers` takes."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 Message = dict[str, Any]
 
 LAYOUTS = '"messages", ShareGPT\'s "conversations", Alpaca\'s "instruction" and "output", or "prompt" and "completion"'
+THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+"""Templates and data sets use each of these keys for a reply's reasoning."""
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant"},
@@ -43,6 +46,7 @@ def is_conversation(record: Mapping[str, Any]) -> bool:
 def read_conversation(record: object) -> Conversation:
     if not isinstance(record, dict) or (read := _reader(record)) is None:
         raise RecordError(f"is not a conversation. Give an object with {LAYOUTS}")
+    record = _without_nan(record)
     messages = [_message(each, number) for number, each in enumerate(read(record), 1)]
     if not messages:
         raise RecordError("has no messages. Mend or remove it")
@@ -55,6 +59,11 @@ def read_conversation(record: object) -> Conversation:
     if not isinstance(options, dict):
         raise RecordError('has "chat_template_kwargs" that are not an object. Mend or remove them')
     return Conversation(messages, tools or None, {key: each for key, each in options.items() if each is not None})
+
+
+def _without_nan(values: Mapping[str, Any]) -> dict[str, Any]:
+    """pandas has NaN for an empty cell, which must not become the text "nan"."""
+    return {key: None if isinstance(each, float) and math.isnan(each) else each for key, each in values.items()}
 
 
 def _reader(record: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], list[Any]] | None:
@@ -102,6 +111,7 @@ def _field(record: Mapping[str, Any], key: str, default: str | None = None) -> s
 def _message(turn: object, number: int) -> Message:
     if not isinstance(turn, dict):
         raise RecordError(f'has a message {number} that is not an object like {{"role": "user", "content": "..."}}')
+    turn = _without_nan(turn)
     name = turn.get("role") or turn.get("from")
     if (role := _ROLES.get(str(name).strip().lower())) is None:
         what = "no role" if name is None else f"the role {str(name)[:30]!r}"
@@ -115,7 +125,7 @@ def _message(turn: object, number: int) -> Message:
     if calls:
         calls = _parsed(calls, f"tool calls in message {number}")
         message["tool_calls"] = [_call(each, number) for each in (calls if isinstance(calls, list) else [calls])]
-    elif content is None and (role != "assistant" or not {"content", "value"} & turn.keys()):
+    elif content is None and not (role == "assistant" and any(map(message.get, THOUGHTS))):
         raise RecordError(f'has no "content" in message {number}. Mend or remove it')
     if message.get("weight", 1) not in (0, 1):
         raise RecordError(f'has a "weight" other than 0 or 1 in message {number}. Mend or remove it')

@@ -121,10 +121,16 @@ class ReplyFinder:
         _, found, rest = self.closed(conversation, marked).rpartition(MARK)
         if found and text.endswith(rest):
             header = between.removesuffix(self.habits(conversation).lead_in)
-            for each in (between, between.rstrip(), header):
+            for each in (between, between.rstrip(), header, self._without_lead_in(between)):
                 if rest.startswith(each):
                     return len(text) - len(rest) + len(each)
         raise _unknown(place, "the generation prompt does not come before it")
+
+    def _without_lead_in(self, prompt: str) -> str:
+        """Takes off a last token that is not special. GLM's prompt ends with `<think>`, and a reply may lack that."""
+        tokens, own = self._tokens(prompt)[-2:], prompt.rstrip()
+        has_lead_in = len(tokens) == 2 and tokens[1].rank == _ORDINARY and tokens[1].stop == len(own)
+        return own.removesuffix(tokens[1].text) if has_lead_in else prompt
 
     def _content_start(self, conversation: Conversation, text: str, place: int) -> int:
         """Returns where the text first depends on the content of a message."""

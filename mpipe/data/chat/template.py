@@ -115,8 +115,10 @@ class ChatTemplate:
         if not calls:
             return conversation
         with suppress(RecordError):
-            text = self.render(conversation)
-            if all(call["arguments"] in text for call in calls if isinstance(call["arguments"], str)):
+            # The arguments themselves cannot tell, since "{}" is still in the text when it has been quoted again.
+            has_strings, probe = any(isinstance(call["arguments"], str) for call in calls), _quoted({MARK: MARK})
+            probed = _with_arguments(conversation, lambda own: probe if isinstance(own, str) else own)
+            if (probe in self.render(probed)) == has_strings:
                 return conversation
         with suppress(RecordError):
             self.render(parsed := _with_arguments(conversation, _parsed))
