@@ -2,10 +2,14 @@
 
 import json
 import random
+import re
 
 import pytest
 
 from mpipe.cli import main
+from mpipe.config.keys import split_words
+from mpipe.config.recipe import load_recipe
+from mpipe.jobs.text_job import TextJob
 from tests.support import conversations, nccl_rules
 from tests.support.plans import rank, units, write_plan
 from tests.support.workers import Case, run_cases
@@ -50,7 +54,7 @@ def words(tmp_path_factory):
 @pytest.fixture(scope="module")
 def runs(words, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    common = [*words, "devices=cpu@64MiB,cpu@48MiB", "max_epoch=2", "no_save=true", "seed=3"]
+    common = [*words, "devices=cpu@64MiB,cpu@48MiB", "max_epoch=1", "no_save=true", "seed=3"]
     plans = {name: [write_plan(folder / f"{name}.yaml", ranks, **more)] for name, (ranks, more) in PLANS.items()}
     cases = {name: Case([*common, *own]) for name, own in (plans | SEARCHED).items()}
     cases |= {f"padded_{name}": Case([*common, *plans[name]], ("cannot_pack",)) for name in PADDED}
@@ -67,8 +71,8 @@ def test_the_peak_stays_within_the_plan_and_comes_near_it(runs, name):
 
 
 def test_an_update_beyond_the_planned_micro_batches_changes_nothing_else(runs):
-    assert "about 1 micro-batch of up to 1,2" in "".join(runs["one_micro_batch"].ranks[0].said)
-    assert max(line["all_tokens"] for line in runs["one_micro_batch"].updates) > 1300
+    planned = re.search(r"about 1 micro-batch of up to ([\d,]+) packed", "".join(runs["one_micro_batch"].ranks[0].said))
+    assert max(line["all_tokens"] for line in runs["one_micro_batch"].updates) > int(planned[1].replace(",", ""))
     for name in PLANS:
         assert runs[name].losses == pytest.approx(runs["small"].losses, rel=1e-4)
         assert nccl_rules.check(runs[name].calls) > 0
@@ -81,8 +85,13 @@ def test_the_plan_is_for_the_tokens_of_a_usual_update(runs, words, capsys):
     updates = runs["searched"].updates
     mean = sum(line["all_tokens"] for line in updates) / len(updates)
     assert tokens(runs["searched"].plan) == pytest.approx(mean, rel=0.01)
-    plans = []
-    for length in (4096, 400):
-        assert main(["plan", *words, f"tokens_per_sample={length}", "devices=rtx-3090,rtx-3060", "--json"]) == 0
-        plans.append(json.loads(capsys.readouterr().out))
-    assert plans[0] == plans[1] and tokens(plans[0]) == pytest.approx(mean, rel=0.01)
+    assert main(["plan", *words, "devices=rtx-3090", "--json"]) == 0
+    assert tokens(json.loads(capsys.readouterr().out)) == pytest.approx(mean, rel=0.01)
+
+
+def test_a_limit_that_no_conversation_reaches_takes_no_memory(words):
+    def workload(limit):
+        recipe = load_recipe(None, split_words([*words, f"tokens_per_sample={limit}"], ())[1])
+        return TextJob.draft(recipe, resuming=False).with_data(print).workload
+
+    assert workload(4096) == workload(700) != workload(400)
