@@ -91,23 +91,26 @@ class UnitBench:
         Parameters([self._unit], device, workload.formats(precision))
         for parameter in self._unit.parameters():
             parameter.detach().uniform_(-0.02, 0.02)
-        self._largest: dict[tuple[int, bool], tuple[int, int, int]] = {}
+        self._largest: dict[tuple[int, bool], list[tuple[int, int, int]]] = {}
 
     def run(self, size: int, defers: bool = False) -> Reading:
         """Returns the seconds of a usual micro-batch of this size, and the bytes of the largest."""
         reading = self._run(usual_micro_batch(self._workload, size), defers)
-        if self._workload.mix is None:
-            return reading
         if (size, defers) not in self._largest:
-            found = [self._run(each, defers).sizes for each in largest_micro_batches(self._workload, size)]
-            first, second, third = map(max, zip(reading.sizes, *found))
-            self._largest[size, defers] = first, second, third
-        return reading._replace(sizes=self._largest[size, defers])
+            largest = largest_micro_batches(self._workload, size)
+            found = [self._run(each, defers).sizes for each in largest if self._workload.mix]
+            if self._unit.spec.routes_tokens:
+                found += [self._run(each, defers, are_tokens_alike=True).sizes for each in largest]
+            self._largest[size, defers] = found
+        first, second, third = (max(each) for each in zip(reading.sizes, *self._largest[size, defers]))
+        return reading._replace(sizes=(first, second, third))
 
-    def _run(self, batch: TokenBatch, defers: bool) -> Reading:
+    def _run(self, batch: TokenBatch, defers: bool, are_tokens_alike: bool = False) -> Reading:
         micro_batch, width = batch.micro_batch(seed=0), self._unit.spec.input.width
 
         def make_input() -> Value | None:
+            if are_tokens_alike:
+                return _random((width,), self._dtype, self._device).repeat(*batch.shape, 1)
             return _random((*batch.shape, width), self._dtype, self._device) if width else None
 
         return measure_passes(self._unit, self._device, micro_batch, make_input, defers)

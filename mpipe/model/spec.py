@@ -54,6 +54,8 @@ class TensorSpec:
     """It has a row for each token."""
     initial_value: float | None = None
     """What every element starts as. None: it is drawn by the model's rule."""
+    stacks_vectors: bool = False
+    """It has a bias or a norm's gain for each expert or head, so AdamW does not decay it."""
 
     @property
     def row_size(self) -> int:
@@ -107,6 +109,8 @@ class UnitSpec:
     """False for the units before the first one that learns, which keep no activations."""
     keeps_state: bool = False
     """It changes its buffers or weights as it runs, so it must see every micro-batch once and in order."""
+    routes_tokens: bool = False
+    """Its memory may depend on which experts its tokens go to, so it is also measured with all going to the same."""
     shares_dropout: bool = False
     """Tensor-parallel ranks broadcast a dropout mask for its output."""
     chunks_loss: bool = False

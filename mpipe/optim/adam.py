@@ -40,7 +40,7 @@ class Adam(ElementwiseRule):
 
 class AdamW(Adam):
     def _decay(self, slot: Slot) -> float:
-        return 0.0 if len(slot.spec.shape) == 1 else self.options.weight_decay
+        return 0.0 if len(slot.spec.shape) == 1 or slot.spec.stacks_vectors else self.options.weight_decay
 
     def _eps(self, update: int) -> float:
         return self.options.adam_eps

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel, logging
 
 from mpipe.model.transformers.shrinking import shrunken
 from mpipe.model.transformers.skeleton import Document, auto_class, config_document, parse_config, quietly
@@ -46,6 +46,7 @@ def tiny_model(model_type: str, layers: int = 4, **options: Any) -> PreTrainedMo
 
 def save_tiny_model(folder: Path, model_type: str, layers: int = 4, **options: Any) -> PreTrainedModel:
     model = tiny_model(model_type, layers, **options)
+    logging.disable_progress_bar()
     with quietly():
         model.save_pretrained(folder)
     return model

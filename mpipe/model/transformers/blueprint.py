@@ -1,6 +1,7 @@
 """Divides a skeleton into units: `embed`, a `block.N` for each block, and `head`."""
 
 import math
+import re
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -99,7 +100,7 @@ class Blueprint:
             key = keys.setdefault(self._cost_of(index), f"block_{len(keys)}" if keys else "block")
             tensors = self._describe(f"block.{index}", stored_tensors(block))
             unit = UnitSpec(f"block.{index}", key, tensors, stream, stream, can_recompute=True, can_defer=True)
-            blocks.append(replace(unit, can_stream=True, cached_width=wiring.cached_width))
+            blocks.append(replace(unit, can_stream=True, cached_width=wiring.cached_width, routes_tokens=wiring.routes))
         return [
             UnitSpec("embed", "embed", first, output=stream),
             *blocks,
@@ -113,6 +114,7 @@ class Blueprint:
         def describe(role: str, tensor: Tensor) -> TensorSpec:
             spec = TensorSpec(f"{unit}.{role}", role, tuple(tensor.shape) or (1,), trained=tensor.requires_grad)
             buffer_type = None if isinstance(tensor, nn.Parameter) else str(tensor.dtype).removeprefix("torch.")
+            spec = replace(spec, stacks_vectors=bool(re.search(r"bias$|norm\.weight$", role)))
             return replace(spec, buffer_type=buffer_type, is_vocabulary=id(tensor) in by_token)
 
         return tuple(describe(role, tensor) for role, tensor in tensors.items())

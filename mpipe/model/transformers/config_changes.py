@@ -37,7 +37,7 @@ def with_vocabulary(document: Document, size: int, is_tied: bool) -> Document:
 
 def dropout_setting(key: str, value: object) -> str | None:
     """Returns which of mpipe's settings stands for an option, if that is a rate of dropout."""
-    if not re.search("dropout|pdrop|layerdrop", key) or type(value) not in (int, float) or "classifier" in key:
+    if not re.search("dropout|pdrop", key) or type(value) not in (int, float) or "classifier" in key:
         return None
     return "attention_dropout" if "att" in key else "activation_dropout" if "activation" in key else "dropout"
 
@@ -45,7 +45,7 @@ def dropout_setting(key: str, value: object) -> str | None:
 def with_dropout(document: Document, rates: Mapping[str, float | None]) -> Document:
     def change(key: str, value: Any) -> Any:
         rate = rates.get(dropout_setting(key, value) or "")
-        return value if rate is None else 0.0 if "layerdrop" in key else rate
+        return value if rate is None else rate
 
     return _changed(document, change)
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_RANKING = (torch.ops.aten.topk.default, torch.ops.aten.sort.default, torch.ops.aten.argmax.default)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Wiring:
     results: int
     """The length of the tuple that a block returns, or 0 if it returns its hidden states alone."""
     changes_input: bool
+    routes: bool
+    """It ranks values, as a router of experts does."""
     attention: str | None = None
     """The implementation that runs. None is the model's default."""
     can_pack: bool = False
@@ -82,11 +85,13 @@ class _Reads(TorchDispatchMode):
         super().__init__()
         self._names = {id(tensor): name for name, tensor in stored_tensors(model).items()}
         self.phases: list[dict[str, None]] = [{}]
+        self.has_ranked = False
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         self.phases[-1] |= {self._names[id(each)]: None for each in tree_leaves(args) if id(each) in self._names}
+        self.has_ranked |= func in _RANKING
         return func(*args, **(kwargs or {}))
 
 
@@ -128,7 +133,8 @@ def record(model: "PreTrainedModel", ids: Tensor) -> tuple[Wiring, Recording]:
     _check_chain(seen, path, len(blocks))
     before, *_, after = map(tuple, seen.reads.phases)
     name = next(name for name, module in model.named_modules() if module is head)
-    return Wiring(path, name, before, after, min(seen.results), seen.changes_input), seen.recording
+    wiring = Wiring(path, name, before, after, min(seen.results), seen.changes_input, seen.reads.has_ranked)
+    return wiring, seen.recording
 
 
 def _check_chain(seen: _Observer, path: str, count: int) -> None:

@@ -51,6 +51,8 @@ def _check_unread(document: Document, model_type: str) -> None:
         raise Unsplittable("its weights are quantized (quantization_config), so start from a 16-bit copy of it")
     if document.get("is_encoder_decoder"):
         raise Unsplittable("it is an encoder-decoder model")
+    if skips := [key for key in ("layerdrop", "decoder_layerdrop") if options.get(key)]:
+        raise Unsplittable(f"it skips blocks at random. Set {skips[0]} to 0 in its {CONFIG_FILE}")
     if any(type(options.get(key)) is int and options[key] > MOST_LAYERS for key in _DEPTHS):
         raise Unsplittable(f"it has more than {MOST_LAYERS} blocks")
 
