@@ -1,4 +1,4 @@
-"""Trains tiny copies of causal types in two stages, beside the whole model. `python -m tests.support.sweep` tries all."""
+"""Trains tiny copies of causal types in two stages, beside the whole model. Run as a module, it tries them all."""
 
 import os
 import sys

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, PreTrainedModel, logging
 
-from mpipe.model.transformers.shrinking import shrunken
+from mpipe.model.transformers.config_changes import with_vocabulary
+from mpipe.model.transformers.shrinking import VOCABULARY, shrunken
 from mpipe.model.transformers.skeleton import Document, auto_class, config_document, parse_config, quietly
 
 _DEPTHS = re.compile(r"^(num_(hidden_|decoder_)?layers|n_layers?|decoder_layers|encoder_layers|depth)$")
@@ -27,7 +28,7 @@ _OPTIONS = {
 }
 
 
-def tiny_model(model_type: str, layers: int = 4, **options: Any) -> PreTrainedModel:
+def tiny_model(model_type: str, layers: int = 4, tokens: int = VOCABULARY, **options: Any) -> PreTrainedModel:
     """Returns it in evaluation mode, with eager attention and experts. Raises `ValueError` if no small copy runs."""
     with quietly():
         is_an_encoder_too = hasattr(AutoConfig.for_model(model_type), "is_decoder")
@@ -35,9 +36,10 @@ def tiny_model(model_type: str, layers: int = 4, **options: Any) -> PreTrainedMo
         default = AutoConfig.for_model(model_type, **given | options)
     failure: object = "each copy is too large"
     for small in shrunken(config_document(default)):
+        resized = small if tokens == VOCABULARY else with_vocabulary(small, tokens, True)
         for depth in (layers, 2 * layers, 1000):
             try:
-                if model := _built(_shallow(small, depth)):
+                if model := _built(_shallow(resized, depth)):
                     return model
             except Exception as error:
                 failure = error

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mpipe.hardware.meter import on_host
 from mpipe.model import Boundary, TensorSpec, UnitSpec
 from mpipe.model.transformers.router_loss import RouterLoss
-from mpipe.model.transformers.shell import Shell
+from mpipe.model.transformers.shell import Shell, unused_towers
 from mpipe.model.transformers.skeleton import quietly, stored_tensors
 from mpipe.model.transformers.wiring import Wiring
 
@@ -61,7 +61,11 @@ class Blueprint:
             return nn.Parameter(view, requires_grad=False) if is_parameter else view
 
         absent = {id(tensor): zeros(tensor) for tensor in self.outside.values() if id(tensor) not in own}
-        return Shell(self.skeleton, self.wiring, absent | dict(own))
+        return Shell(self.skeleton, self.wiring, {**self._towers, **absent, **own})
+
+    @cached_property
+    def _towers(self) -> Mapping[int, nn.Module]:
+        return unused_towers(self.skeleton, self.wiring)
 
     @cached_property
     def _replayed(self) -> tuple[tuple[int, ...], bool]:

@@ -42,7 +42,8 @@ class Layers:
         for path, module in block.named_modules(prefix=prefix):
             adapters = self.adapters(path, tensors)
             if type(module).forward is nn.Linear.forward or (is_linear(module) and is_inputs_first(module)):
-                module.forward = partial(self._linear, module, adapters, is_inputs_first(module))
+                # Naming the module itself would make a cycle, which keeps its tensors until the next collection.
+                module.forward = partial(self._linear, module.weight, module.bias, adapters, is_inputs_first(module))
             elif adapters:
                 module.register_forward_hook(partial(self._add_adapter, adapters[0]))
 
@@ -64,11 +65,11 @@ class Layers:
     def dropout(self) -> float:
         return self._lora.dropout if self._lora and self.training else 0.0
 
-    def _linear(self, module: Any, adapters: list[Adapter], inputs_first: bool, x: Tensor) -> Tensor:
-        linear = self._ops.linear(module.weight, adapters, self.scale, self.dropout if adapters else 0.0)
-        flat = x.to(module.weight.dtype).reshape(-1, x.shape[-1])
+    def _linear(self, weight: Any, bias: Any, adapters: list[Adapter], inputs_first: bool, x: Tensor) -> Tensor:
+        linear = self._ops.linear(weight, adapters, self.scale, self.dropout if adapters else 0.0)
+        flat = x.to(weight.dtype).reshape(-1, x.shape[-1])
         result = linear.row_parallel(flat) if inputs_first else linear.column_parallel(flat, None)
-        return (result if module.bias is None else result + module.bias).view(*x.shape[:-1], result.shape[1])
+        return (result if bias is None else result + bias).view(*x.shape[:-1], result.shape[1])
 
     def _add_adapter(self, adapter: Adapter, _: nn.Module, args: tuple[Tensor, ...], result: Tensor) -> Tensor:
         """Adds it to the result of a linear layer that has a `forward` of its own."""

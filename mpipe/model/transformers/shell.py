@@ -5,7 +5,8 @@ for each family, so whatever a model does there, such as scaling or soft-capping
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -28,18 +29,33 @@ def _stop(*args: Any, **kwargs: Any) -> NoReturn:
     raise _Reached((args, kwargs))
 
 
+@dataclass
+class _Replay:
+    """What the stand-ins do in the current replay. They know this and not their shell, which would make a cycle."""
+
+    results: int
+    target: int | None = None
+    """The block at which it ends."""
+    hidden: Tensor | None = None
+    """What each block returns. None: its input."""
+
+
 class _StandIn(nn.Module):
     """Has a block's attributes, which some models read to choose its arguments, but none of its weights."""
 
-    def __init__(self, block: nn.Module, call: Callable[..., Any]) -> None:
+    def __init__(self, block: nn.Module, index: int, replay: _Replay) -> None:
         super().__init__()
-        self.__dict__.update(_block=block, _call=call)
+        self.__dict__.update(_block=block, _place=index, _replay=replay)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["_block"], name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self, (args, kwargs))
+        replay = self._replay
+        if self._place == replay.target:
+            raise _Reached((args, kwargs))
+        hidden = hidden_states((args, kwargs)) if replay.hidden is None else replay.hidden
+        return (hidden, *[None] * (replay.results - 1)) if replay.results else hidden
 
 
 def copy_module(module: nn.Module, config: Any, replacements: Mapping[int, object]) -> Any:
@@ -49,18 +65,14 @@ def copy_module(module: nn.Module, config: Any, replacements: Mapping[int, objec
 
 
 class Shell:
-    def __init__(self, skeleton: nn.Module, wiring: Wiring, tensors: Mapping[int, Tensor]) -> None:
-        """Takes a tensor for each of the skeleton's outside the blocks, by its id. Zeros do for other units'."""
-        blocks = list(skeleton.get_submodule(wiring.blocks).children())
-        self._blocks = [_StandIn(block, self._in_place_of_block) for block in blocks]
-        self._padding = (None,) * (wiring.results - 1) if wiring.results else None
-        self._target: _StandIn | None = None
-        self._hidden: Tensor | None = None
-        replaced = {id(block): own for block, own in zip(blocks, self._blocks)}
-        self.model = copy_module(skeleton, skeleton.config, {**unused_towers(skeleton, wiring), **replaced, **tensors})
+    def __init__(self, skeleton: nn.Module, wiring: Wiring, replacements: Mapping[int, object]) -> None:
+        """Takes by their ids a tensor for each of the skeleton's outside the blocks, and the unused towers."""
+        self._replay, blocks = _Replay(wiring.results), skeleton.get_submodule(wiring.blocks).children()
+        stand_ins = {id(block): _StandIn(block, index, self._replay) for index, block in enumerate(blocks)}
+        self.model = copy_module(skeleton, skeleton.config, {**stand_ins, **replacements})
         self.head = self.model.get_submodule(wiring.head)
-        shared = set(map(id, skeleton.modules()))
-        self._own_modules = [each for each in self.model.modules() if id(each) not in shared]
+        towers = {each for each in replacements.values() if isinstance(each, nn.Module)}
+        self._own_modules = [module for _, module in self.model.named_modules(memo=towers)]
 
     def train(self, training: bool) -> None:
         for module in self._own_modules:
@@ -68,43 +80,37 @@ class Shell:
 
     def embed(self, inputs: Inputs) -> Tensor:
         """Returns the input of the first block."""
-        return hidden_states(self._until(inputs, self._blocks[0]))
+        return hidden_states(self._until(inputs, 0))
 
     def block_arguments(self, index: int, inputs: Inputs) -> Arguments:
         """Returns what the model would give a block, with None for the hidden states."""
         with torch.no_grad():
-            return with_hidden_states(self._until(inputs, self._blocks[index]), None)
+            return with_hidden_states(self._until(inputs, index), None)
 
     def head_input(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         """Returns what the model makes of the last block's output, for its head to multiply."""
-        self.head.forward, self._hidden = _stop, hidden
+        self.head.forward, self._replay.hidden = _stop, hidden
         try:
             return hidden_states(self._until(inputs, None))
         finally:
-            self._hidden = None
+            self._replay.hidden = None
 
     def finish_logits(self, product: Tensor) -> Tensor:
         """Returns the logits that the model makes of the head's product, both as [tokens, vocabulary]."""
-        self.head.forward, self._target = (lambda _: product[None]), None
+        self.head.forward, self._replay.target = (lambda _: product[None]), None
         try:
             ids = torch.zeros(1, 1, dtype=torch.int64, device=product.device)
             return self.model(input_ids=ids, use_cache=False, return_dict=True).logits[0]
         finally:
             self.head.forward = _stop
 
-    def _until(self, inputs: Inputs, target: _StandIn | None) -> Arguments:
-        self._target = target
+    def _until(self, inputs: Inputs, target: int | None) -> Arguments:
+        self._replay.target = target
         try:
             self.model(**inputs, use_cache=False, return_dict=True)
         except _Reached as reached:
             return reached.arguments
         raise RuntimeError("The model has skipped a block or its head.")
-
-    def _in_place_of_block(self, block: _StandIn, arguments: Arguments) -> Any:
-        if block is self._target:
-            raise _Reached(arguments)
-        hidden = hidden_states(arguments) if self._hidden is None else self._hidden
-        return hidden if self._padding is None else (hidden, *self._padding)
 
 
 def unused_towers(skeleton: nn.Module, wiring: Wiring) -> dict[int, nn.Module]:
