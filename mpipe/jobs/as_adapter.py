@@ -30,13 +30,15 @@ def as_adapter(name: str, moved_base: str | None, say: Say) -> tuple[AdapterCont
         raise UserError(f"{base.name} is another model than the one that {name} adapts. {_ADVICE}")
     updates = {module: tuned.updates.read(module) for module in tuned.updates.modules}
     replaced = _replaced(name, replace(architecture, tied=False), tuned, base, published.tied)
-    embedding, *_, head = modules = [each.module for each in translation_of(architecture).adaptable()]
+    translation = translation_of(architecture)
+    embedding, *_, head = modules = [each.module for each in translation.adaptable()]
     is_shared = published.tied and {embedding, head} <= updates.keys() and f"{head}.weight" in replaced
     if is_shared and not replaced[f"{head}.weight"].equal(replaced[f"{embedding}.weight"]):
         raise UserError(f"{name} has a head of its own, which peft would tie to the embedding. {_ADVICE}")
     if architecture.vocab_size != published.vocab_size:
         say(f"Note: call resize_token_embeddings({architecture.vocab_size}) on the base before loading the adapter.")
-    return AdapterContent(updates, replaced, [embedding], modules, _dropout(name)), base.pinned()
+    content = AdapterContent(updates, replaced, [embedding], modules, _dropout(name), translation.has_other_parts)
+    return content, base.pinned()
 
 
 def _base_of(name: str, tuned: Pretrained, moved_base: str | None) -> Repository:

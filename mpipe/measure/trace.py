@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpipe.config.settings import Precision
+from mpipe.errors import UserError
 from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.meter import on_host
 from mpipe.hardware.specs import DeviceSpec
@@ -62,14 +63,24 @@ class Tracer:
 
     def trace(self, probe: Probe, defers: bool = False) -> Trace:
         # Fake CPU tensors, because `meta` ones take the quadratic path through attention.
-        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch._subclasses.fake_tensor import (
+            DataDependentOutputException,
+            DynamicOutputShapeException,
+            FakeTensorMode,
+        )
 
         if (probe, defers) not in self._traces:
             device, counter = self._device, self._device.counter
             # `on_host` keeps the fake tensors from the budget of a CPU worker that is tracing.
             with on_host(), FakeTensorMode(allow_non_fake_inputs=True), counter.counting(), device.enforcing():
                 bench = UnitBench(device, self._workload, self._precision, probe.key, probe.width, probe.loss_chunk)
-                reading = bench.run(probe.micro_batch_size, defers)
+                try:
+                    reading = bench.run(probe.micro_batch_size, defers)
+                except (DataDependentOutputException, DynamicOutputShapeException):
+                    raise UserError(
+                        "What this model computes depends on the values of its tensors, so it cannot be estimated for "
+                        "cards from the catalogue. Leave devices= out, to measure it on the devices that are here."
+                    ) from None
             forward, backward = (counter.calls[slice(*marks)] for marks in reading[:2])
             weights = counter.calls[slice(*reading.weights)] if reading.weights else ()
             self._traces[probe, defers] = Trace(forward, backward, reading.sizes, weights)

@@ -21,7 +21,7 @@ _OPTIONS = {
     "dbrx": {"d_model": 2048, "attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    **dict.fromkeys(["lfm2", "lfm2_moe"], {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2}),
     **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral", "nemotron"], _HEADS),
     "gemma4": {"text_config": _NO_SHARING},
     "gemma4_text": _NO_SHARING,

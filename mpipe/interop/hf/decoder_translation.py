@@ -32,6 +32,7 @@ _FEWEST_POSITIONS = 1024
 @dataclass(frozen=True)
 class DecoderTranslation:
     model: Architecture
+    has_other_parts = False
 
     @property
     def mathematics(self) -> Architecture:

@@ -136,6 +136,7 @@ class AdapterContent(NamedTuple):
     adaptable: Collection[str]
     """All the modules that could have had an adapter, which a short name must not match by accident."""
     dropout: float
+    needs_full_names: bool = False
 
 
 def write_adapter(folder: Path, content: AdapterContent, base: Repository) -> None:
@@ -163,7 +164,7 @@ def _document(content: AdapterContent) -> dict[str, Any]:
     for module, own in sizes.items():
         last = module.rpartition(".")[2]
         is_alike = all(sizes.get(other) == own for other in content.adaptable if is_named(other, [last]))
-        named[last if is_alike else module] = own
+        named[last if is_alike and not content.needs_full_names else module] = own
     rank, alpha = Counter(sizes.values()).most_common(1)[0][0]
     return {
         **{"peft_type": "LORA", "task_type": "CAUSAL_LM", "inference_mode": True, "bias": "none"},

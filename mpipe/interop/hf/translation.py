@@ -40,6 +40,10 @@ class Translation(Protocol):
     def mathematics(self) -> object:
         """This is equal for two models that compute the same from the same weights."""
 
+    @property
+    def has_other_parts(self) -> bool:
+        """It has other towers or experts, in which peft would match a matrix's short name too."""
+
     def adaptable(self) -> list[Adaptable]:
         """Returns the matrices that can have adapters, from the embedding to the head."""
 

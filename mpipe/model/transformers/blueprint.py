@@ -61,10 +61,11 @@ class Blueprint:
             return nn.Parameter(view, requires_grad=False) if is_parameter else view
 
         absent = {id(tensor): zeros(tensor) for tensor in self.outside.values() if id(tensor) not in own}
-        return Shell(self.skeleton, self.wiring, {**self._towers, **absent, **own})
+        return Shell(self.skeleton, self.wiring, {**self.towers, **absent, **own})
 
     @cached_property
-    def _towers(self) -> Mapping[int, nn.Module]:
+    def towers(self) -> Mapping[int, nn.Module]:
+        """The modules that text does not pass through, by their ids."""
         return unused_towers(self.skeleton, self.wiring)
 
     @cached_property

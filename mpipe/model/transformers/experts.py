@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import Function
 
 from mpipe.model.transformers.attention import RUNNING, BlockCall
-from mpipe.ops.gradients import gradient_of
+from mpipe.ops.gradients import add_column_sums_, gradient_if_trained, gradient_of
 from mpipe.ops.products import accumulate
 
 Routes = list[tuple[int, slice]]
@@ -28,8 +28,8 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     routes = _routes(experts, module.num_experts)
 
     def linear(x: Tensor, name: str) -> Tensor:
-        result = _GroupedLinear.apply(x, getattr(module, name), routes, module.is_transposed, call)
-        return result + getattr(module, f"{name}_bias").index_select(0, experts) if module.has_bias else result
+        biases = getattr(module, f"{name}_bias") if module.has_bias else None
+        return _GroupedLinear.apply(x, getattr(module, name), biases, routes, module.is_transposed, call)
 
     x = hidden_states.index_select(0, order // chosen)
     x = module._apply_gate(linear(x, "gate_up_proj")) if module.has_gate else module.act_fn(linear(x, "up_proj"))
@@ -66,15 +66,24 @@ def _add_gradients(weights: Tensor, y: Tensor, x: Tensor, routes: Routes, call: 
 
 class _GroupedLinear(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, routes: Routes, inputs_first: bool, call: BlockCall) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, biases: Tensor | None, routes: Routes, inputs_first: bool, call: BlockCall
+    ) -> Tensor:
         ctx.save_for_backward(x if weights.requires_grad else None)
-        ctx.others = weights, routes, inputs_first, call._replace(cache=None)
-        return _multiply(x, weights if inputs_first else weights.mT, routes, call)
+        ctx.others = weights, biases, routes, inputs_first, call._replace(cache=None)
+        result = _multiply(x, weights if inputs_first else weights.mT, routes, call)
+        if biases is not None:
+            for expert, rows in routes:
+                result[rows] += biases[expert]
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weights, routes, inputs_first, call) = ctx.saved_tensors, ctx.others
+        (x,), (weights, biases, routes, inputs_first, call) = ctx.saved_tensors, ctx.others
         if x is not None:
             by_row, by_column = (x.detach(), grad.detach()) if inputs_first else (grad.detach(), x.detach())
             call.deferred.add(partial(_add_gradients, weights, by_row, by_column, routes, call))
-        return _multiply(grad, weights.mT if inputs_first else weights, routes, call), None, None, None, None
+        if (totals := gradient_if_trained(biases)) is not None:
+            for expert, rows in routes:
+                add_column_sums_(totals[expert], grad[rows])
+        return _multiply(grad, weights.mT if inputs_first else weights, routes, call), *[None] * 5

@@ -7,11 +7,12 @@ from typing import Any
 from mpipe.model.transformers.skeleton import Document, config_document, parse_config
 
 VOCABULARY = 96
-_WINDOW, _INNER_WIDTH, _EXPERTS, _USUAL_HEAD = 4, 32, 8, 64
+_WINDOW, _SCAN, _INNER_WIDTH, _EXPERTS, _USUAL_HEAD = 4, 8, 32, 8, 64
 
 _WINDOWS = re.compile(r"window(_size|_len)?$|^attention_chunk_size$|^local_attention$|^floor_scale$|_floor$")
 _VOCABULARIES = re.compile(r"vocab_size(_base|_per_layer_input)?$")
 _INNER_WIDTHS = re.compile(r"intermediate_size|ffn_dim$|ffn_hidden_size$|^[dn]_inner$|^dff$|^dim_ff$|lora_rank$")
+_SCANS = re.compile(r"^(mamba_)?(chunk_size|d_state|(ssm_)?state_size)$")
 _EXPERT_COUNTS = re.compile(r"^(moe_)?(num|n)_(local_|routed_)?experts$")
 _HEAD_COUNTS = re.compile(r"(^|_)(heads|n_head)$")
 # Rotary types that choose their frequencies by the length of the input.
@@ -60,6 +61,8 @@ def _shrink(options: Document, width: int | None, ratio: float, is_thorough: boo
             return min(value, VOCABULARY - 1)
         if is_thorough and _INNER_WIDTHS.search(key):
             return min(value, _INNER_WIDTH)
+        if is_thorough and _SCANS.search(key):
+            return min(value, _SCAN)
         if is_thorough and _EXPERT_COUNTS.search(key):
             return min(value, fewest_experts)
         is_a_width = value in (width, 2 * (width or 0)) and re.search("size$|dim$|d_model|embd$|width$|d_ssm$", key)

@@ -5,6 +5,7 @@ Each unit gets the input that the whole model had at that point, so rounding doe
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -59,8 +60,8 @@ def checked_wiring(config: str) -> Wiring:
     document = json.loads(config)
     with on_host(), quietly(), torch.random.fork_rng(devices=[]), torch.no_grad():
         with _refusing("transformers cannot build it"):
-            build_skeleton(document, "eager", "eager")
-        return _Trial.of(document).fastest_wiring(document)
+            parts = _parts(build_skeleton(document, "eager", "eager"))
+        return _Trial.of(document, parts).fastest_wiring(document)
 
 
 @cache
@@ -89,6 +90,11 @@ def _blueprint(document: Document, wiring: Wiring) -> Blueprint:
     return Blueprint(skeleton, wiring, router_loss)
 
 
+def _parts(model: "PreTrainedModel") -> set[str]:
+    """Returns the names of its tensors, without the numbers of layers and experts."""
+    return {re.sub(r"\d+", "", name) for name in model.state_dict()}
+
+
 def _keep_router_logits_in(model: "PreTrainedModel") -> bool:
     """Stops the model from collecting them itself, and returns whether its config asked for that."""
     configs = [each for each in (model.config, model.config.get_text_config()) if hasattr(each, "output_router_logits")]
@@ -107,8 +113,8 @@ class _Trial:
     wants_router_loss: bool
 
     @staticmethod
-    def of(document: Document) -> "_Trial":
-        """Runs the smallest copy that works."""
+    def of(document: Document, parts: set[str]) -> "_Trial":
+        """Runs the smallest copy that works, and has the same parts. Some exist only where two sizes differ."""
         failure = Unsplittable("no copy of it is small enough to check")
         for small in shrunken(document):
             try:
@@ -116,6 +122,8 @@ class _Trial:
                     skeleton = build_skeleton(small, "eager", "eager")
                     if text_decoder(skeleton).num_parameters() > _MOST_PARAMETERS:
                         break
+                    if _parts(skeleton) != parts:
+                        continue
                     wants_router_loss, whole = _keep_router_logits_in(skeleton), _with_weights(skeleton)
                     (wiring, long), (_, short) = (record(whole, torch.tensor(ids)) for ids in _SEQUENCES)
                     return _Trial(small, whole, wiring, [long, short], wants_router_loss)

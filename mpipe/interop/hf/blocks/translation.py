@@ -35,6 +35,11 @@ class BlocksTranslation:
     def mathematics(self) -> object:
         return self.model.transformers_config, self.model.vocab_size, self.model.tied
 
+    @property
+    def has_other_parts(self) -> bool:
+        blueprint = self.model.blueprint
+        return blueprint.wiring.routes or bool(blueprint.towers)
+
     def adaptable(self) -> list[Adaptable]:
         modules = adaptable_modules(self.model.blueprint)
         return [Adaptable(each.target, each.path, each.unit.startswith("block")) for each in modules]
