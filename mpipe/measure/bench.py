@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -91,19 +91,27 @@ class UnitBench:
         Parameters([self._unit], device, workload.formats(precision))
         for parameter in self._unit.parameters():
             parameter.detach().uniform_(-0.02, 0.02)
-        self._largest: dict[tuple[int, bool], list[tuple[int, int, int]]] = {}
+        self._largest: dict[tuple[int, bool], list[int]] = {}
 
     def run(self, size: int, defers: bool = False) -> Reading:
         """Returns the seconds of a usual micro-batch of this size, and the bytes of the largest."""
         reading = self._run(usual_micro_batch(self._workload, size), defers)
+        if self._workload.mix is None and not self._unit.spec.routes_tokens:
+            return reading
         if (size, defers) not in self._largest:
-            largest = largest_micro_batches(self._workload, size)
-            found = [self._run(each, defers).sizes for each in largest if self._workload.mix]
-            if self._unit.spec.routes_tokens:
-                found += [self._run(each, defers, are_tokens_alike=True).sizes for each in largest]
-            self._largest[size, defers] = found
-        first, second, third = (max(each) for each in zip(reading.sizes, *self._largest[size, defers]))
+            self._largest[size, defers] = self._largest_sizes(size, defers, reading.sizes)
+        first, second, third = map(max, reading.sizes, self._largest[size, defers])
         return reading._replace(sizes=(first, second, third))
+
+    def _largest_sizes(self, size: int, defers: bool, usual: Sequence[int]) -> list[int]:
+        found = []
+        for batch in largest_micro_batches(self._workload, size):
+            found.append(spread := self._run(batch, defers).sizes if self._workload.mix else usual)
+            if self._unit.spec.routes_tokens:
+                # Routings between these two allocate in other orders, for which their difference is allowed again.
+                alike = self._run(batch, defers, are_tokens_alike=True).sizes
+                found.append([max(one, other) + abs(one - other) for one, other in zip(spread, alike)])
+        return [max(each) for each in zip(*found)]
 
     def _run(self, batch: TokenBatch, defers: bool, are_tokens_alike: bool = False) -> Reading:
         micro_batch, width = batch.micro_batch(seed=0), self._unit.spec.input.width

@@ -32,7 +32,7 @@ def sweep(folder, model_types, devices="cpu,cpu"):
             model = save_tiny_model(saved := folder / "models" / name, name)
             architecture = pretrained_architecture(str(saved))
         except UserError as error:
-            outcomes[name] = Outcome("refused", str(error).partition(f"(model_type {name})")[2].lstrip(": "))
+            outcomes[name] = Outcome("refused", str(error).replace(str(saved), name))
         except ValueError as error:
             outcomes[name] = Outcome("not tried", str(error).splitlines()[0])
         else:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedModel, logging
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel, logging
 
 from mpipe.model.transformers.config_changes import with_vocabulary
 from mpipe.model.transformers.shrinking import VOCABULARY, shrunken
@@ -15,13 +15,14 @@ from mpipe.model.transformers.skeleton import Document, auto_class, config_docum
 _DEPTHS = re.compile(r"^(num_(hidden_|decoder_)?layers|n_layers?|decoder_layers|encoder_layers|depth)$")
 _MOST_PARAMETERS = 60_000_000
 _HEADS = {"head_dim": 32, "num_key_value_heads": 2}
+_CONVOLUTIONS = {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2}
 _NO_SHARING = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
 # What these types' defaults leave unset, and their published configs give.
 _OPTIONS = {
     "dbrx": {"d_model": 2048, "attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    **dict.fromkeys(["lfm2", "lfm2_moe"], {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2}),
+    **dict.fromkeys(["lfm2", "lfm2_moe"], _CONVOLUTIONS),
     **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral", "nemotron"], _HEADS),
     "gemma4": {"text_config": _NO_SHARING},
     "gemma4_text": _NO_SHARING,
@@ -30,10 +31,12 @@ _OPTIONS = {
 
 def tiny_model(model_type: str, layers: int = 4, tokens: int = VOCABULARY, **options: Any) -> PreTrainedModel:
     """Returns it in evaluation mode, with eager attention and experts. Raises `ValueError` if no small copy runs."""
-    with quietly():
-        is_an_encoder_too = hasattr(AutoConfig.for_model(model_type), "is_decoder")
-        given = ({"is_decoder": True} if is_an_encoder_too else {}) | _OPTIONS.get(model_type, {})
-        default = AutoConfig.for_model(model_type, **given | options)
+    given = {"is_decoder": True} if hasattr(CONFIG_MAPPING[model_type], "is_decoder") else {}
+    try:
+        with quietly():
+            default = AutoConfig.for_model(model_type, **given | _OPTIONS.get(model_type, {}) | options)
+    except Exception as error:
+        raise ValueError(f"its default config is not valid: {error!r}") from None
     failure: object = "each copy is too large"
     for small in shrunken(config_document(default)):
         resized = small if tokens == VOCABULARY else with_vocabulary(small, tokens, True)

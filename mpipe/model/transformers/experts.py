@@ -49,12 +49,13 @@ def _routes(experts: Tensor, count: int) -> Routes:
     return [(expert, slice(start, stop)) for expert, (start, stop) in enumerate(pairwise(edges)) if start < stop]
 
 
-def _multiply(x: Tensor, weights: Tensor, routes: Routes, call: BlockCall) -> Tensor:
+def _multiply(x: Tensor, weights: Tensor, biases: Tensor | None, routes: Routes, call: BlockCall) -> Tensor:
     """Takes weights of shape [experts, inputs, outputs]."""
     x = x.to(torch.float32 if call.kernels.widen else weights.dtype)
     result = x.new_empty(len(x), weights.shape[2])
     for expert, rows in routes:
-        torch.mm(x[rows], weights[expert].to(x.dtype), out=result[rows])
+        product = torch.mm if biases is None else partial(torch.addmm, biases[expert].to(x.dtype))
+        product(x[rows], weights[expert].to(x.dtype), out=result[rows])
     return result.to(weights.dtype)
 
 
@@ -71,11 +72,7 @@ class _GroupedLinear(Function):
     ) -> Tensor:
         ctx.save_for_backward(x if weights.requires_grad else None)
         ctx.others = weights, biases, routes, inputs_first, call._replace(cache=None)
-        result = _multiply(x, weights if inputs_first else weights.mT, routes, call)
-        if biases is not None:
-            for expert, rows in routes:
-                result[rows] += biases[expert]
-        return result
+        return _multiply(x, weights if inputs_first else weights.mT, biases, routes, call)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -86,4 +83,4 @@ class _GroupedLinear(Function):
         if (totals := gradient_if_trained(biases)) is not None:
             for expert, rows in routes:
                 add_column_sums_(totals[expert], grad[rows])
-        return _multiply(grad, weights.mT if inputs_first else weights, routes, call), *[None] * 5
+        return _multiply(grad, weights.mT if inputs_first else weights, None, routes, call), *[None] * 5

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mpipe.model.decoder.options import Lora
+from mpipe.ops.gradients import add_column_sums_, gradient_if_trained
 from mpipe.ops.interface import Ops
 from mpipe.ops.linear import Adapter
 
@@ -68,8 +69,13 @@ class Layers:
     def _linear(self, weight: Any, bias: Any, adapters: list[Adapter], inputs_first: bool, x: Tensor) -> Tensor:
         linear = self._ops.linear(weight, adapters, self.scale, self.dropout if adapters else 0.0)
         flat = x.to(weight.dtype).reshape(-1, x.shape[-1])
-        result = linear.row_parallel(flat) if inputs_first else linear.column_parallel(flat, None)
-        return (result if bias is None else result + bias).view(*x.shape[:-1], result.shape[1])
+        if inputs_first:
+            result = linear.row_parallel(flat) if bias is None else linear.row_parallel(flat) + bias
+        else:
+            result = linear.column_parallel(flat, bias)
+            if result.requires_grad and (total := gradient_if_trained(bias)) is not None:
+                result.register_hook(partial(add_column_sums_, total))
+        return result.view(*x.shape[:-1], result.shape[1])
 
     def _add_adapter(self, adapter: Adapter, _: nn.Module, args: tuple[Tensor, ...], result: Tensor) -> Tensor:
         """Adds it to the result of a linear layer that has a `forward` of its own."""

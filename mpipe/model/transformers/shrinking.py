@@ -65,7 +65,9 @@ def _shrink(options: Document, width: int | None, ratio: float, is_thorough: boo
             return min(value, _SCAN)
         if is_thorough and _EXPERT_COUNTS.search(key):
             return min(value, fewest_experts)
-        is_a_width = value in (width, 2 * (width or 0)) and re.search("size$|dim$|d_model|embd$|width$|d_ssm$", key)
+        is_a_width = key.endswith("d_ssm") or (
+            value in (width, 2 * (width or 0)) and re.search("size$|dim$|d_model|embd$|width$", key)
+        )
         return max(round(value * ratio), 1) if is_a_width or _HEAD_COUNTS.search(key) else value
 
     return {key: shrink(key, value) for key, value in options.items()}

@@ -1,0 +1,147 @@
+"""What one process can tell of the models that run on the blocks of `transformers`: plans, refusals and memory."""
+
+import gc
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+import mpipe
+from mpipe.cli import main
+from mpipe.config.settings import Optimizer
+from mpipe.errors import UserError
+from mpipe.hardware.cpu import CpuDevice
+from mpipe.hardware.specs import DeviceSpec
+from mpipe.interop.hf.blocks.reader import model_from_config
+from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
+from mpipe.measure.bench import UnitBench
+from mpipe.model.transformers.skeleton import config_document
+from mpipe.optim.rule import rule_for
+from mpipe.optim.slot import Slot, Step
+from mpipe.planner.cost.workload import Workload
+from tests.support.tiny_models import save_tiny_model, tiny_model
+
+IDS = torch.arange(4, 20)[None]
+
+
+def described(model_type, **options):
+    return model_from_config(config_document(tiny_model(model_type, layers=2, **options).config), model_type)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixtral")
+    return folder, save_tiny_model(folder, "mixtral", layers=2)
+
+
+def edited(saved, folder, weights=dict, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((saved[0] / "config.json").read_text()) | changes))
+    save_file(weights(load_file(saved[0] / "model.safetensors")), folder / "model.safetensors")
+    return folder
+
+
+@torch.no_grad()
+def test_experts_that_are_stored_apart_load_as_in_transformers(saved):
+    assert any(".experts.7.w1." in key for key in load_file(saved[0] / "model.safetensors"))
+    torch.testing.assert_close(mpipe.load(saved[0])(IDS), saved[1](IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "its weights are quantized"),
+        ({"is_encoder_decoder": True}, "encoder-decoder"),
+        ({"layerdrop": 0.1}, "Set layerdrop to 0"),
+        ({"num_hidden_layers": 10**9}, "more than .* blocks"),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+        ({"model_type": "vit"}, "has no causal language model of that type"),
+        ({"intermediate_size": 24}, r"lacks model.layers.0.mlp.experts.gate_up_proj of shape \[8, 48,"),
+    ],
+)
+def test_a_config_that_cannot_run_is_refused_by_name(saved, tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        mpipe.load(edited(saved, tmp_path, **changes))
+
+
+def test_no_tensor_is_missed_or_dropped_in_silence(saved, tmp_path):
+    folder, said = edited(saved, tmp_path, lambda stored: stored | {"model.extra": torch.ones(1)}), []
+    pretrained_weights(str(folder), pretrained_architecture(str(folder)), said.append)
+    assert "has no place for 1 of its tensors: model.extra" in said[0]
+    lost = "layers.1.block_sparse_moe.experts.3."
+    edited(saved, tmp_path, lambda stored: {key: each for key, each in stored.items() if lost not in key})
+    with pytest.raises(UserError, match=r"layers\.1\.mlp\.experts"):
+        mpipe.load(folder)
+
+
+@torch.no_grad()
+def test_code_that_comes_with_a_model_never_runs(saved, tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
+    code = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    for changes in ({"model_type": "own"}, {"architectures": ["Model"]}):
+        with pytest.raises(UserError, match="comes with its own code"):
+            mpipe.load(edited(saved, tmp_path, **code, **changes))
+    with pytest.warns(UserWarning, match="code of its own, which is not run"):
+        torch.testing.assert_close(mpipe.load(edited(saved, tmp_path, **code))(IDS), saved[1](IDS).logits)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "message"),
+    [
+        ("bert", {"is_decoder": False}, "its tokens see later ones"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 8}, "between two blocks|more than the hidden states"),
+        ("cpmant", {}, "hidden states of one shape"),
+    ],
+)
+def test_a_model_that_is_no_causal_chain_is_refused_with_the_reason(model_type, options, message):
+    with pytest.raises(UserError, match=f"model_type {model_type}.*({message})"):
+        described(model_type, **options)
+
+
+def test_a_copy_that_shrinking_has_left_a_part_out_of_is_not_what_is_checked():
+    config = AutoConfig.for_model("electra", is_decoder=True, num_hidden_layers=1)
+    model = model_from_config(config_document(config), "electra")
+    assert "embed.electra.embeddings_project.weight" in model.tensors
+
+
+@pytest.mark.parametrize("key", ["embed", "block", "head"])
+def test_a_measured_unit_frees_its_tensors_without_a_collection(key):
+    device, workload = CpuDevice(DeviceSpec("cpu", "cpu", cap=2**30)), Workload(described("gpt_oss"), 16, 2)
+    gc.disable()
+    try:
+        with device.enforcing():
+            assert min(UnitBench(device, workload, "fp32", key, 1).run(2).sizes[1:]) > 0
+            assert device.allocated_bytes() == 0
+    finally:
+        gc.enable()
+
+
+def test_adamw_decays_stacked_matrices_but_not_stacked_biases():
+    specs, kept = described("gpt_oss").tensors, {}
+    for role in ("gate_up_proj", "gate_up_proj_bias"):
+        spec = specs[f"block.0.mlp.experts.{role}"]
+        weight, grad, *state = (torch.full(spec.shape, value) for value in (1.0, 0.0, 0.0, 0.0))
+        slot = Slot(spec, weight, grad, weight, dict(zip(("exp_avg", "exp_avg_sq"), state)))
+        rule_for(Optimizer(_name="adamw", weight_decay=0.5)).update([slot], Step(1, 1.0, 1.0, 0), 64)
+        kept[role] = weight.unique().tolist()
+    assert kept == {"gate_up_proj": [0.5], "gate_up_proj_bias": [1.0]}
+
+
+@pytest.mark.slow
+def test_the_gemma_recipe_plans_with_no_network_and_warns_of_fp16(capsys):
+    words = ["recipe=gemma3_lora", "devices=titan-rtx", "batch_size=1", "tokens_per_sample=256", "host_memory=32GiB"]
+    assert main(["plan", *words]) == 0
+    shown = capsys.readouterr().out
+    assert f"{3_880_263_168 + 29_802_496:,} parameters, of which 29,802,496 learn" in shown
+    assert "known to overflow in fp16, which titan-rtx would compute in" in shown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "status"), [("qwen3_moe", 0), ("dbrx", 2)])
+def test_a_plan_for_named_cards_needs_only_a_config_but_shapes_that_can_be_traced(tmp_path, capsys, model_type, status):
+    tiny_model(model_type, layers=2).config.save_pretrained(tmp_path)
+    words = [f"finetune_from_model={tmp_path}", "devices=rtx-3090", "batch_size=1", "tokens_per_sample=16"]
+    assert main(["plan", *words]) == status
+    assert ("depends on the values of its tensors" in capsys.readouterr().err) == bool(status)
