@@ -13,14 +13,18 @@ from mpipe.cli import main
 from mpipe.config.settings import Optimizer
 from mpipe.errors import UserError
 from mpipe.hardware.cpu import CpuDevice
+from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.interop.hf.blocks.reader import model_from_config
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
 from mpipe.measure.bench import UnitBench
+from mpipe.model import ParallelGroup
 from mpipe.model.transformers.skeleton import config_document
 from mpipe.optim.rule import rule_for
 from mpipe.optim.slot import Slot, Step
 from mpipe.planner.cost.workload import Workload
+from mpipe.planner.plan import Residency
+from mpipe.runtime.state.parameters import Parameters
 from tests.support.tiny_models import save_tiny_model, tiny_model
 
 IDS = torch.arange(4, 20)[None]
@@ -116,6 +120,15 @@ def test_a_measured_unit_frees_its_tensors_without_a_collection(key):
             assert device.allocated_bytes() == 0
     finally:
         gc.enable()
+
+
+def test_a_streamed_block_keeps_the_types_of_its_buffers():
+    model, device = described("deepseek_v3", first_k_dense_replace=0), CpuDevice(DeviceSpec("cpu", "cpu"))
+    unit = model.build_unit("block.0", model.whole, Kernels(), ParallelGroup())
+    formats, streamed = Workload(model, 16, 1).formats("bf16"), Residency(frozenset(), frozenset([unit.name]))
+    found = {name: each.dtype for name, each in Parameters([unit], device, formats, streamed).by_name.items()}
+    assert found.pop("block.0.mlp.gate.e_score_correction_bias") == torch.float32
+    assert set(found.values()) == {torch.bfloat16}
 
 
 def test_adamw_decays_stacked_matrices_but_not_stacked_biases():

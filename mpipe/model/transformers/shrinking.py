@@ -15,6 +15,7 @@ _INNER_WIDTHS = re.compile(r"intermediate_size|ffn_dim$|ffn_hidden_size$|^[dn]_i
 _SCANS = re.compile(r"^(mamba_)?(chunk_size|d_state|(ssm_)?state_size)$")
 _EXPERT_COUNTS = re.compile(r"^(moe_)?(num|n)_(local_|routed_)?experts$")
 _HEAD_COUNTS = re.compile(r"(^|_)(heads|n_head)$")
+_BY_HEAD = re.compile(rf"{_HEAD_COUNTS.pattern}|d_ssm$")
 # Rotary types that choose their frequencies by the length of the input.
 _ADAPTIVE_ROPE = ("longrope", "dynamic")
 
@@ -65,10 +66,8 @@ def _shrink(options: Document, width: int | None, ratio: float, is_thorough: boo
             return min(value, _SCAN)
         if is_thorough and _EXPERT_COUNTS.search(key):
             return min(value, fewest_experts)
-        is_a_width = key.endswith("d_ssm") or (
-            value in (width, 2 * (width or 0)) and re.search("size$|dim$|d_model|embd$|width$", key)
-        )
-        return max(round(value * ratio), 1) if is_a_width or _HEAD_COUNTS.search(key) else value
+        is_a_width = value in (width, 2 * (width or 0)) and re.search("size$|dim$|d_model|embd$|width$", key)
+        return max(round(value * ratio), 1) if is_a_width or _BY_HEAD.search(key) else value
 
     return {key: shrink(key, value) for key, value in options.items()}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from mpipe.hardware.device import Copies, CopyEvent, Device
 from mpipe.hardware.meter import on_host
 from mpipe.model import TensorSpec, Unit
-from mpipe.model.storage import PREFETCH_BUFFERS, Formats
+from mpipe.model.storage import PREFETCH_BUFFERS, Format, Formats
 
 
 class _Visit(NamedTuple):
@@ -21,7 +21,7 @@ class _Visit(NamedTuple):
 
 
 class Flat(NamedTuple):
-    """A unit's tensors end to end, so that each of the two moves in one copy."""
+    """The bytes of a unit's tensors end to end, so that each of the two moves in one copy."""
 
     weights: Tensor
     gradients: Tensor
@@ -45,14 +45,14 @@ class Prefetcher:
     """
 
     def __init__(self, units: Sequence[Unit], device: Device, formats: Formats) -> None:
-        self._device, self._dtypes = device, (formats.weight.dtype, formats.gradient.dtype)
+        self._device, self._formats = device, formats
         lengths = {
             unit.name: [self._offset(unit, None, of_gradients) for of_gradients in (False, True)] for unit in units
         }
-        self._homes = {name: Flat(*map(device.pinned, own, self._dtypes)) for name, own in lengths.items()}
-        longest = list(zip(map(max, zip(*lengths.values())), self._dtypes))
+        self._homes = {name: Flat(*(device.pinned(each, torch.uint8) for each in own)) for name, own in lengths.items()}
+        longest = list(map(max, zip(*lengths.values())))
         flats = (
-            Flat(*(torch.zeros(length, dtype=dtype, device=device.torch_device) for length, dtype in longest))
+            Flat(*(torch.zeros(length, dtype=torch.uint8, device=device.torch_device) for length in longest))
             for _ in units[:PREFETCH_BUFFERS]
         )
         self._buffers = list(map(_PrefetchBuffer, flats))
@@ -64,8 +64,9 @@ class Prefetcher:
         flat, shape = self._buffer_of[unit.name].flat if on_device else self._homes[unit.name], _shape(unit, spec)
 
         def view(of_gradients: bool) -> Tensor:
+            start, own = self._offset(unit, spec, of_gradients), self._format(spec, of_gradients)
             # Through `data`, so that autograd does not take a refill of the buffer for a change to a saved weight.
-            return flat[of_gradients].narrow(0, self._offset(unit, spec, of_gradients), shape.numel()).view(shape).data
+            return flat[of_gradients].narrow(0, start, own.nbytes(shape.numel())).view(own.dtype).view(shape).data
 
         return view(False), view(True) if spec.trained else None
 
@@ -118,12 +119,15 @@ class Prefetcher:
         with on_host():
             buffer.ready = self._device.start_copies(copies)
 
+    def _format(self, spec: TensorSpec, of_gradients: bool) -> Format:
+        return self._formats.gradient if of_gradients else self._formats.storage(spec).weight.format
+
     def _offset(self, unit: Unit, until: TensorSpec | None, of_gradients: bool) -> int:
-        """Aligns each tensor as if it had been allocated alone, which matrix kernels count on."""
-        grain = max(self._device.traits.alignment // self._dtypes[of_gradients].itemsize, 1)
-        before = unit.spec.tensors[: unit.spec.tensors.index(until) if until else None]
-        sizes = (_shape(unit, spec).numel() for spec in before if spec.trained or not of_gradients)
-        return sum(-(-size // grain) * grain for size in sizes)
+        """Aligns each tensor as if it had been allocated alone, which matrix kernels count on. Wide types go first."""
+        formats = {spec: self._format(spec, of_gradients) for spec in unit.spec.tensors}
+        order, grain = sorted(formats, key=lambda spec: -formats[spec].dtype.itemsize), self._device.traits.alignment
+        before = (spec for spec in order[: order.index(until) if until else None] if spec.trained or not of_gradients)
+        return sum(-(-formats[spec].nbytes(_shape(unit, spec).numel()) // grain) * grain for spec in before)
 
 
 def _shape(unit: Unit, spec: TensorSpec) -> torch.Size:
