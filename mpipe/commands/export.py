@@ -73,8 +73,11 @@ def export(
     exported = translation_of(architecture).export(weights, origin, say)
     say(f"Exporting {checkpoint}: {architecture.count_parameters():,} parameters, as {exported.class_name}.")
     with _writing(out) as folder:
-        tensors = ((key, _rounded(key, tensor, dtype)) for key, tensor in exported.tensors)
-        document = exported.config(write_shards(folder, tensors, _SHARD_BYTES))
+        tensors = (
+            (key, _rounded(key, each, None if key in exported.in_fp32 else dtype)) for key, each in exported.tensors
+        )
+        widest = write_shards(folder, tensors, _SHARD_BYTES)
+        document = exported.config(dtype or widest)
         _write_config(folder, document)
         ids = _add_tokenizer(folder, tokenizer, checkpoint, architecture, say)
         # A type's default ids are those of some other tokenizer, so they give way.

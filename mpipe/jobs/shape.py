@@ -31,6 +31,7 @@ _CONFIG_KEYS = {"decoder_embed_dim": "hidden_size", "decoder_ffn_embed_dim": "in
 _CONFIG_KEYS |= {"decoder_attention_heads": "num_attention_heads", "vocab_size": "vocab_size"}
 _RATES = ("dropout", "attention_dropout", "activation_dropout", "router_aux_loss_coef")
 _USUAL_TARGETS = set(Model().lora_targets)
+_ADAPTIVE_ROTARY = "beyond which a sample's rotary frequencies would depend on the others in its micro-batch"
 _NEGATED_KEYS = {"no_scale_embedding": "scale_embedding", "no_decoder_final_norm": "final_norm"}
 
 
@@ -91,8 +92,9 @@ def resolve_architecture(recipe: Recipe, pretrained: CausalModel | None, data_vo
     rates = {key: getattr(options, key) for key in dropout_rates(architecture)}
     architecture = replace(architecture, **{key: rate for key, rate in rates.items() if rate is not None})
     if architecture.max_positions and length > architecture.max_positions:
+        why = "that the model has" if architecture.learned_positions else _ADAPTIVE_ROTARY
         raise UserError(
-            f"tokens_per_sample={length} is more than the {architecture.max_positions} positions that the model has. "
+            f"tokens_per_sample={length} is more than the {architecture.max_positions} positions {why}. "
             f"Set tokens_per_sample={architecture.max_positions} or less."
         )
     return _with_tuning(architecture, recipe)

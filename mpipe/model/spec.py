@@ -56,6 +56,8 @@ class TensorSpec:
     """What every element starts as. None: it is drawn by the model's rule."""
     stacks_vectors: bool = False
     """It has a bias or a norm's gain for each expert or head, so AdamW does not decay it."""
+    stays_fp32: bool = False
+    """The model wants it unrounded, as a router's bias. So it is held in fp32 while it is frozen."""
 
     @property
     def row_size(self) -> int:

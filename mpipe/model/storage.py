@@ -87,8 +87,10 @@ class Formats(NamedTuple):
 
     def storage(self, spec: TensorSpec, place: Place = "resident") -> ParameterStorage:
         weights, optimizer = TIERS[place]
-        weight = Storage(Format(getattr(torch, spec.buffer_type)) if spec.buffer_type else self.weight, weights)
+        if spec.buffer_type:
+            return ParameterStorage(Storage(Format(getattr(torch, spec.buffer_type)), weights))
         if not spec.trained:
-            return ParameterStorage(weight)
+            return ParameterStorage(Storage(FP32 if spec.stays_fp32 else self.weight, weights))
+        weight = Storage(self.weight, weights)
         master = None if self.master == self.weight else Storage(self.master, optimizer)
         return ParameterStorage(weight, Storage(self.gradient, weights), master, Storage(self.state, optimizer))

@@ -8,6 +8,7 @@ from torch import Tensor
 from mpipe.config.settings import Generation
 from mpipe.data.tokenize.encoders import Encoder
 from mpipe.distributed.world import World
+from mpipe.errors import SharedError
 from mpipe.hardware.meter import on_host
 from mpipe.model import KeyValueCache
 from mpipe.runtime.engine import Engine
@@ -41,6 +42,8 @@ def continuation(
         if logits is None:
             return
         with on_host():
+            if not logits.max().isfinite():
+                raise SharedError("The model's logits are not finite. If it computes in fp16, set precision=fp32.")
             # One rank draws, since another machine might round the probabilities differently.
             token = draw(logits, options, generator) if world.rank == 0 else 0
         ids.append(int(world.gather_numbers([token])[0][0]))

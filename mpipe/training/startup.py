@@ -37,7 +37,7 @@ def settle_job(worker: Worker, recipe: Recipe) -> TextJob:
         worker.say("memory_efficient has no effect under precision=fp32.")
     world.heartbeat.begin("preparing the data")
     job = world.once_per_machine(lambda: draft.with_data(worker.say).with_base_files(worker.say))
-    if len(set(world.gather((job.data_identity, job.architecture)))) > 1:
+    if len(set(world.gather((job.data_identity, job.architecture, job.architecture.can_pack)))) > 1:
         raise SharedError("The machines see different data or models. Give each the same files.")
     if settings.generation.sample_interval_updates:
         world.once(lambda: job.prompt(settings.generation.sample_prompt))

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 import mpipe
 from mpipe.cli import main
+from mpipe.commands.export import export
 from mpipe.config.settings import Optimizer
 from mpipe.errors import UserError
 from mpipe.hardware.cpu import CpuDevice
@@ -19,12 +20,15 @@ from mpipe.interop.hf.blocks.reader import model_from_config
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
 from mpipe.measure.bench import UnitBench
 from mpipe.model import ParallelGroup
+from mpipe.model.transformers import attention
 from mpipe.model.transformers.skeleton import config_document
 from mpipe.optim.rule import rule_for
 from mpipe.optim.slot import Slot, Step
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Residency
 from mpipe.runtime.state.parameters import Parameters
+from tests.support import any_model
+from tests.support.one_process import adapters_error, last_logits, with_all_adapters
 from tests.support.tiny_models import save_tiny_model, tiny_model
 
 IDS = torch.arange(4, 20)[None]
@@ -131,6 +135,85 @@ def test_a_streamed_block_keeps_the_types_of_its_buffers():
     assert set(found.values()) == {torch.bfloat16}
 
 
+@pytest.mark.parametrize(
+    ("model_type", "left_out"),
+    [("jamba", "mamba.dt_proj"), ("bamba", "mamba.out_proj"), ("llama4_text", "router"), ("phimoe", "router")],
+)
+def test_no_adapter_goes_where_it_would_be_passed_over_or_misapplied(tmp_path, model_type, left_out):
+    whole = save_tiny_model(tmp_path, model_type, layers=2)
+    assert any(name.endswith(left_out) for name, _ in whole.named_modules())
+    assert not any(each.path.endswith(left_out) for each in with_all_adapters(tmp_path)[0].adapted)
+    assert adapters_error(tmp_path) < 1e-5
+
+
+def test_a_linear_layer_with_a_plain_forward_of_its_own_takes_adapters(tmp_path):
+    save_tiny_model(tmp_path, "falcon", layers=2)
+    assert "self_attention.query_key_value" in with_all_adapters(tmp_path)[0].lora.targets
+    assert adapters_error(tmp_path) < 1e-5
+
+
+def test_what_transformers_keeps_in_fp32_is_not_rounded(tmp_path):
+    save_tiny_model(base := tmp_path / "base", "ernie4_5_moe", layers=2)
+    theirs = any_model.load(base, dtype="bfloat16").state_dict()
+    model, weights = with_all_adapters(base)
+    formats = Workload(model, 16, 1).formats("bf16")
+    frozen = [spec for spec in model.tensors.values() if not spec.trained]
+    found = {model.blueprint.path_of(spec): formats.storage(spec).weight.format.dtype for spec in frozen}
+    assert found == {name: theirs[name].dtype for name in found} and torch.float32 in found.values()
+    torch.testing.assert_close(last_logits(model, weights, "bf16"), last_logits(model, weights), rtol=0, atol=0.1)
+    export(str(base), tmp_path / "out", len, dtype=torch.bfloat16)
+    torch.testing.assert_close(any_model.load(tmp_path / "out").state_dict(), theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "rope", "longest"),
+    [
+        ("phi3", {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}, 32),
+        ("llama", {"rope_type": "dynamic", "factor": 2.0}, 128),
+    ],
+)
+def test_lengths_at_which_rotary_frequencies_depend_on_the_batch_are_refused(
+    tmp_path, capsys, model_type, rope, longest
+):
+    lengths = {"max_position_embeddings": 128, "original_max_position_embeddings": 32}
+    tiny_model(model_type, layers=2, rope_parameters=rope, **lengths).config.save_pretrained(tmp_path)
+    words = [f"finetune_from_model={tmp_path}", "devices=rtx-3090", "batch_size=1", f"tokens_per_sample={longest + 1}"]
+    assert main(["plan", *words]) == 2
+    assert f"the {longest} positions beyond which a sample's rotary frequencies" in capsys.readouterr().err
+
+
+def test_a_scan_in_groups_shrinks_with_its_heads():
+    sizes = {"hidden_size": 4480, "num_attention_heads": 40, "mamba_num_heads": 128, "mamba_head_dim": 80}
+    config = AutoConfig.for_model("nemotron_h", hybrid_override_pattern="M-M*", n_groups=8, **sizes)
+    assert model_from_config(config_document(config), "nemotron_h").layers == 4
+
+
+@pytest.mark.parametrize("window", [None, 3, 7])
+def test_attention_with_sinks_is_the_same_a_chunk_at_a_time_and_keeps_no_scores(monkeypatch, window):
+    module = tiny_model("gpt_oss", layers=2).model.layers[0].self_attn
+    shapes = [(2, 13, len(module.sinks) // share, 8) for share in (1, *[module.num_key_value_groups] * 2)]
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    options, saved = {"scaling": 0.3, "sliding_window": window}, []
+    expected = attention._attend_by_mask(module, *inputs, options)
+    monkeypatch.setattr(attention, "_QUERY_CHUNK", 5)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        found = attention._eager(module, *inputs, options)
+    storages = {each.untyped_storage().data_ptr() for each in saved if each.numel()}
+    assert storages == {each.data_ptr() for each in inputs}
+    gradients = (torch.autograd.grad(each.square().sum(), [*inputs, module.sinks]) for each in (found, expected))
+    torch.testing.assert_close((found, next(gradients)), (expected, next(gradients)))
+
+
+def test_a_model_that_transformers_loads_without_its_towers_is_said_to_be_the_text_part(tmp_path):
+    from transformers import AutoModelForImageTextToText
+
+    options = {"text_config": config_document(tiny_model("qwen3_5_text").config), "vision_config": {"depth": 1}}
+    AutoModelForImageTextToText.from_config(AutoConfig.for_model("qwen3_5", **options)).save_pretrained(tmp_path / "in")
+    export(str(tmp_path / "in"), tmp_path / "out", (said := []).append)
+    assert "only the text part" in said[0] and "without its other towers" in said[1]
+    assert any_model.load(tmp_path / "out").config.model_type == "qwen3_5_text"
+
+
 def test_adamw_decays_stacked_matrices_but_not_stacked_biases():
     specs, kept = described("gpt_oss").tensors, {}
     for role in ("gate_up_proj", "gate_up_proj_bias"):
@@ -152,7 +235,7 @@ def test_the_gemma_recipe_plans_with_no_network_and_warns_of_fp16(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model_type", "status"), [("qwen3_moe", 0), ("dbrx", 2)])
+@pytest.mark.parametrize(("model_type", "status"), [("qwen3_moe", 0), ("gpt_oss", 0), ("dbrx", 2), ("jetmoe", 2)])
 def test_a_plan_for_named_cards_needs_only_a_config_but_shapes_that_can_be_traced(tmp_path, capsys, model_type, status):
     tiny_model(model_type, layers=2).config.save_pretrained(tmp_path)
     words = [f"finetune_from_model={tmp_path}", "devices=rtx-3090", "batch_size=1", "tokens_per_sample=16"]

@@ -51,6 +51,10 @@ def folder(tmp_path_factory):
     for name in CHAT_MODELS:
         save_tiny_model(root / f"chat-{name}", name, tokens=len(tokenizer))
         tokenizer.save_pretrained(root / f"chat-{name}")
+    overflowing = save_tiny_model(root / "overflowing", "gemma2", tokens=len(tokenizer))
+    overflowing.get_input_embeddings().weight.data.fill_(3e4)
+    for each in (overflowing, tokenizer):
+        each.save_pretrained(root / "overflowing")
     make_adapter(root / "adapter", root / "gemma3_text", target_modules=TARGETS)
     return root
 
@@ -89,6 +93,8 @@ def runs(hardware, folder, tmp_path_factory):
         greedy = [f"prompt={PROMPT}", "temperature=0", "max_new_tokens=12", "stages=2"]
         words = [devices, f"checkpoint={folder / f'chat-{model}'}", *greedy, "raw_prompt=true"]
         cases[f"generate-{model}"] = Case(words, command="generate")
+    words = [devices, f"checkpoint={folder / 'overflowing'}", *greedy, "precision=fp16"]
+    cases["overflow"] = Case(words, command="generate")
     cases["eval"] = Case([devices, f"checkpoint={own / 'gpt_oss-stages'}", "stages=2"], command="eval")
     return run_cases(own, 2, cases)
 
@@ -226,3 +232,7 @@ def test_greedy_text_is_that_of_transformers(runs, folder, model):
     whole = any_model.load(folder / f"chat-{model}").generate(ids, max_new_tokens=12, do_sample=False)
     assert len(expected := tokenizer.decode(whole[0, ids.shape[1] :], skip_special_tokens=True)) > 8
     assert said(runs[f"generate-{model}"]).endswith(expected)
+
+
+def test_logits_that_overflow_give_an_error_and_no_text(runs):
+    assert "logits are not finite" in runs["overflow"].error

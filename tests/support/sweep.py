@@ -1,8 +1,10 @@
 """Trains tiny copies of causal types in two stages, beside the whole model. Run as a module, it tries them all."""
 
+import math
 import os
 import sys
 import tempfile
+import traceback
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from mpipe.errors import UserError
 from mpipe.jobs.pretrained import pretrained_architecture
-from tests.support import any_model
+from tests.support import any_model, one_process
 from tests.support.plans import rank, write_plan
 from tests.support.tiny_models import save_tiny_model
 from tests.support.workers import Case, run_cases
@@ -47,9 +49,19 @@ def sweep(folder, model_types, devices="cpu,cpu"):
             outcomes[name] = Outcome("failed", run if isinstance(run, str) else run.error)
         else:
             error = any_model.worst_error(run, architecture, any_model.train_reference(model, data))
+            if architecture.implementation == "transformers":
+                error = max(error, _adapters_error(folder / "models" / name))
             how = "packed" if architecture.can_pack else "padded"
             outcomes[name] = Outcome("agrees" if error <= TOLERANCE else "differs", f"{error:.1e}, {how}")
     return outcomes
+
+
+def _adapters_error(folder):
+    try:
+        return one_process.adapters_error(folder)
+    except Exception:  # The other types are still to be tried.
+        traceback.print_exc()
+        return math.inf
 
 
 def _run_each(folder, cases):

@@ -1,6 +1,6 @@
 """What mpipe must know of a model to read and write it in the files of `transformers` and peft."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -21,6 +21,8 @@ class Export(NamedTuple):
     tensors: Iterable[tuple[str, Tensor]]
     config: Callable[[torch.dtype], dict[str, Any]]
     """Takes the type that the tensors were written in."""
+    in_fp32: Collection[str] = ()
+    """These tensors are not rounded, since `transformers` keeps them in fp32."""
 
 
 class Origin(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mpipe.hardware.kernels import Kernels
 from mpipe.model import KeyValueCache
@@ -20,6 +21,7 @@ from mpipe.ops.gradients import DeferredGradients
 
 # Soft-capped scores and attention sinks are beyond torch's fused kernels.
 _EAGER_OPTIONS = ("softcap", "s_aux")
+_QUERY_CHUNK = 256
 _UNREAD_TENSORS = ("position_ids", "cache_position")
 
 
@@ -64,7 +66,20 @@ def attend(
 
 
 def _eager(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-    """Runs the model's own attention on sequences that are not packed. The queries are those of the last keys."""
+    """Runs the model's own attention on sequences that are not packed. The queries are those of the last keys.
+
+    It takes a chunk of queries at a time and recomputes its scores in the backward pass, so memory is linear in length.
+    """
+    stop, window, chunks = key.shape[1] - query.shape[1], options.get("sliding_window"), []
+    for queries in query.split(_QUERY_CHUNK, 1):
+        start, stop = max(stop + 1 - window, 0) if window else 0, stop + queries.shape[1]
+        arguments = (module, queries, key[:, start:stop], value[:, start:stop], options)
+        drops = bool(options.get("dropout"))
+        chunks.append(checkpoint(_attend_by_mask, *arguments, use_reentrant=False, preserve_rng_state=drops))
+    return torch.cat(chunks, 1)
+
+
+def _attend_by_mask(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
     queries, keys = query.shape[1], key.shape[1]
     visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
     if window := options.get("sliding_window"):

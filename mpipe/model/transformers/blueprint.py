@@ -89,6 +89,11 @@ class Blueprint:
     def name_of(self, tensor: Tensor) -> str:
         return next(name for name, each in self.tensors.items() if each is tensor)
 
+    def stays_fp32(self, name: str) -> bool:
+        """Returns whether `transformers` keeps a tensor in fp32 in a 16-bit model."""
+        patterns = self.skeleton._keep_in_fp32_modules_strict or ()
+        return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
+
     def path_of(self, spec: TensorSpec) -> str:
         """Returns `transformers`' name for a tensor."""
         kind, _, rest = spec.name.partition(".")
@@ -120,6 +125,7 @@ class Blueprint:
             spec = TensorSpec(f"{unit}.{role}", role, tuple(tensor.shape) or (1,), trained=tensor.requires_grad)
             buffer_type = None if isinstance(tensor, nn.Parameter) else str(tensor.dtype).removeprefix("torch.")
             spec = replace(spec, stacks_vectors=bool(re.search(r"bias$|norm\.weight$", role)))
+            spec = replace(spec, stays_fp32=unit.startswith("block") and self.stays_fp32(self.path_of(spec)))
             return replace(spec, buffer_type=buffer_type, is_vocabulary=id(tensor) in by_token)
 
         return tuple(describe(role, tensor) for role, tensor in tensors.items())

@@ -8,6 +8,8 @@ from mpipe.model.transformers.skeleton import Document
 
 # Other towers' options stay as they are.
 _TEXT_PARTS = ("text_config", "attn_config", "ffn_config")
+ADAPTIVE_ROPE = ("longrope", "dynamic")
+"""These rotary types choose their frequencies by the longest sequence in a call."""
 
 
 def text_options(document: Document) -> Document:
@@ -19,6 +21,19 @@ def _parts(document: Document) -> Iterator[Document]:
     for key in _TEXT_PARTS:
         if isinstance(document.get(key), dict):
             yield from _parts(document[key])
+
+
+def fixed_rotary_length(document: Document) -> int | None:
+    """Returns the length up to which adaptive rotary frequencies stay the same, if the model has such."""
+    options = text_options(document)
+    rope = options.get("rope_parameters") or {}
+    by_layer_type = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+    lengths = (
+        each["original_max_position_embeddings"] if kind == "longrope" else options["max_position_embeddings"]
+        for each in by_layer_type
+        if (kind := each.get("rope_type")) in ADAPTIVE_ROPE
+    )
+    return min(lengths, default=None)
 
 
 def _changed(document: Document, change: Callable[[str, Any], Any]) -> Document:

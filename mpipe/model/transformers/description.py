@@ -15,6 +15,7 @@ from mpipe.model.decoder.options import Lora
 from mpipe.model.transformers.blueprint import Blueprint
 from mpipe.model.transformers.config_changes import (
     dropout_setting,
+    fixed_rotary_length,
     text_options,
     with_dropout,
     with_router_loss,
@@ -88,12 +89,18 @@ class TransformersModel(Model):
         return str(self.published["model_type"])
 
     @property
+    def is_text_part(self) -> bool:
+        """`transformers` loads this multimodal type without its other towers."""
+        return bool(self.blueprint.skeleton.config.model_type != self.model_type)
+
+    @property
     def description(self) -> str:
         return f"transformers' own {self.model_type} blocks"
 
     @property
     def overflows_in_fp16(self) -> bool:
-        return "gemma" in f"{self.model_type} {text_options(self.published)['model_type']}"
+        types = (self.model_type, text_options(self.published)["model_type"])
+        return any("gemma" in each or each == "glm4" for each in types)
 
     @property
     def rate_settings(self) -> set[str]:
@@ -118,17 +125,17 @@ class TransformersModel(Model):
 
     @cached_property
     def max_positions(self) -> int | None:
-        """The longest sample that it can run at all, because it has a table of so many positions."""
+        """The longest sample that it can run at all."""
         blueprint, length = self.blueprint, self.context_length
         if not length or text_options(self.published).get("rope_parameters"):
-            return None
+            return fixed_rotary_length(self.published)
         tables = [*blueprint.constants, *(blueprint.tensors[name] for name in blueprint.wiring.before)]
         sizes = (size for table in tables for size in table.shape[:-1])
         return length if any(0 <= size - length <= _MOST_SPARE_POSITIONS for size in sizes) else None
 
     @property
     def learned_positions(self) -> bool:
-        return self.max_positions is not None
+        return self.max_positions is not None and not fixed_rotary_length(self.published)
 
     @property
     def plain(self) -> "TransformersModel":

@@ -42,7 +42,8 @@ class Layers:
         """Takes the block's tensors by their full names, with the adapters among them."""
         for path, module in block.named_modules(prefix=prefix):
             adapters = self.adapters(path, tensors)
-            if type(module).forward is nn.Linear.forward or (is_linear(module) and is_inputs_first(module)):
+            is_plain = type(module).forward is nn.Linear.forward or (is_linear(module) and is_inputs_first(module))
+            if is_plain and all(each.rows.dtype == module.weight.dtype for each in adapters):
                 # Naming the module itself would make a cycle, which keeps its tensors until the next collection.
                 module.forward = partial(self._linear, module.weight, module.bias, adapters, is_inputs_first(module))
             elif adapters:
@@ -78,7 +79,7 @@ class Layers:
         return result.view(*x.shape[:-1], result.shape[1])
 
     def _add_adapter(self, adapter: Adapter, _: nn.Module, args: tuple[Tensor, ...], result: Tensor) -> Tensor:
-        """Adds it to the result of a linear layer that has a `forward` of its own."""
+        """Adds it to the result of a linear layer that has a `forward` or a type of its own."""
         x = F.dropout(args[0].to(adapter.rows.dtype), self.dropout)
         return result + F.linear(F.linear(x, adapter.columns) * self.scale, adapter.rows)
 

@@ -11,6 +11,7 @@ from mpipe.model import TensorSpec, WeightSource
 from mpipe.model.decoder.options import Lora
 from mpipe.model.transformers.blueprint import Blueprint
 from mpipe.model.transformers.layers import COLUMNS, ROWS, is_inputs_first, is_linear
+from mpipe.model.transformers.wiring import without_numbers
 from mpipe.utils.seeds import derive_seed
 
 
@@ -44,9 +45,17 @@ def adaptable_modules(blueprint: Blueprint) -> Iterator[Adapted]:
         yield Adapted("embed", path := blueprint.name_of(table.weight).removesuffix(".weight"), path, table)
     for index, block in enumerate(blueprint.blocks):
         for name, module in block.named_modules():
-            if is_linear(module):
-                yield Adapted(f"block.{index}", name, f"{blueprint.wiring.blocks}.{index}.{name}", module)
+            path = f"{blueprint.wiring.blocks}.{index}.{name}"
+            is_opaque = without_numbers(path) in blueprint.wiring.opaque_layers
+            if is_linear(module) and not is_opaque and not _is_in_fused_scan(block, name):
+                yield Adapted(f"block.{index}", name, path, module)
     yield Adapted("head", blueprint.wiring.head, blueprint.wiring.head, blueprint.head)
+
+
+def _is_in_fused_scan(block: nn.Module, name: str) -> bool:
+    """Mamba's CUDA kernels read the weights of these layers themselves, which a trial on the CPU cannot see."""
+    parent, _, own = name.rpartition(".")
+    return own != "in_proj" and all(hasattr(block.get_submodule(parent), each) for each in ("A_log", "D"))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from mpipe.model.transformers.config_changes import ADAPTIVE_ROPE
 from mpipe.model.transformers.skeleton import Document, config_document, parse_config
 
 VOCABULARY = 96
@@ -15,9 +16,7 @@ _INNER_WIDTHS = re.compile(r"intermediate_size|ffn_dim$|ffn_hidden_size$|^[dn]_i
 _SCANS = re.compile(r"^(mamba_)?(chunk_size|d_state|(ssm_)?state_size)$")
 _EXPERT_COUNTS = re.compile(r"^(moe_)?(num|n)_(local_|routed_)?experts$")
 _HEAD_COUNTS = re.compile(r"(^|_)(heads|n_head)$")
-_BY_HEAD = re.compile(rf"{_HEAD_COUNTS.pattern}|d_ssm$")
-# Rotary types that choose their frequencies by the length of the input.
-_ADAPTIVE_ROPE = ("longrope", "dynamic")
+_BY_HEAD = re.compile(rf"{_HEAD_COUNTS.pattern}|d_ssm$|^(mamba_)?n_groups$")
 
 
 def shrunken(document: Document) -> Iterator[Document]:
@@ -54,7 +53,7 @@ def _shrink(options: Document, width: int | None, ratio: float, is_thorough: boo
             return value
         if _WINDOWS.search(key):
             return min(value, _WINDOW)
-        if key == "original_max_position_embeddings" and options.get("rope_type", "longrope") not in _ADAPTIVE_ROPE:
+        if key == "original_max_position_embeddings" and options.get("rope_type", "longrope") not in ADAPTIVE_ROPE:
             return _WINDOW
         if _VOCABULARIES.search(key):
             return min(value, VOCABULARY)

@@ -5,7 +5,6 @@ Each unit gets the input that the whole model had at that point, so rounding doe
 
 import json
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -39,7 +38,7 @@ from mpipe.model.transformers.skeleton import (
     text_decoder,
 )
 from mpipe.model.transformers.units import HeadUnit, Tables, TransformersUnit, build_unit, model_inputs, sequences
-from mpipe.model.transformers.wiring import Recording, Wiring, record
+from mpipe.model.transformers.wiring import Recording, Wiring, record, without_numbers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -80,6 +79,8 @@ def _refusing(reason: str) -> Iterator[None]:
     except Unsplittable:
         raise
     except Exception as error:  # A model's own code raises every kind.
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            raise MemoryError("The host ran out of memory while checking a shrunken copy of a model.") from error
         raise Unsplittable(f"{reason} ({type(error).__name__}: {first_line(error)})") from error
 
 
@@ -92,7 +93,7 @@ def _blueprint(document: Document, wiring: Wiring) -> Blueprint:
 
 def _parts(model: "PreTrainedModel") -> set[str]:
     """Returns the names of its tensors, without the numbers of layers and experts."""
-    return {re.sub(r"\d+", "", name) for name in model.state_dict()}
+    return set(map(without_numbers, model.state_dict()))
 
 
 def _keep_router_logits_in(model: "PreTrainedModel") -> bool:

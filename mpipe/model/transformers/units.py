@@ -79,7 +79,7 @@ class TransformersUnit(Unit):
 
     @cached_property
     def _dtype(self) -> torch.dtype:
-        return next(self.parameters()).dtype
+        return min((each.dtype for each in self.parameters()), key=lambda dtype: dtype.itemsize)
 
     @cached_property
     def _replacements(self) -> dict[int, Tensor]:

@@ -1,5 +1,6 @@
 """Learns how a model is put together by recording a real call of it."""
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -36,6 +37,8 @@ class Wiring:
     changes_input: bool
     routes: bool
     """It ranks values, as a router of experts does."""
+    opaque_layers: frozenset[str]
+    """An adapter on these linear layers would be passed over or misapplied. Their names lack all numbers."""
     attention: str | None = None
     """The implementation that runs. None is the model's default."""
     can_pack: bool = False
@@ -85,12 +88,15 @@ class _Reads(TorchDispatchMode):
         super().__init__()
         self._names = {id(tensor): name for name, tensor in stored_tensors(model).items()}
         self.phases: list[dict[str, None]] = [{}]
-        self.has_ranked = False
+        self.has_ranked, self.in_linear_layer = False, False
+        self.outside_linear_layers: set[str] = set()
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        self.phases[-1] |= {self._names[id(each)]: None for each in tree_leaves(args) if id(each) in self._names}
+        read = {self._names[id(each)]: None for each in tree_leaves(args) if id(each) in self._names}
+        self.phases[-1] |= read
+        self.outside_linear_layers.update(() if self.in_linear_layer else read)
         self.has_ranked |= func in _RANKING
         return func(*args, **(kwargs or {}))
 
@@ -100,6 +106,7 @@ class _Observer:
         self.recording, self.reads = Recording(ids), _Reads(model)
         self.order: list[int] = []
         self.results: set[int] = set()
+        self.not_products: set[str] = set()
         self.head_calls, self.changes_input, self.last = 0, False, torch.empty(0)
 
     def enter(self, index: int, _: nn.Module, *arguments: Any) -> None:
@@ -113,8 +120,28 @@ class _Observer:
         self.last = first_result(result).clone()
         self.reads.phases.append({})
 
+    def enter_linear(self, *_: Any) -> None:
+        self.reads.in_linear_layer = True
+
+    def leave_linear(self, name: str, layer: nn.Linear, args: tuple[Any, ...], result: Any) -> None:
+        if not (type(layer).forward is nn.Linear.forward or _is_product(layer, args[0], result)):
+            self.not_products.add(name)
+        self.reads.in_linear_layer = False
+
     def after_head(self, *_: Any) -> None:
         self.head_calls += 1
+
+
+def _is_product(layer: nn.Linear, x: Tensor, result: Any) -> bool:
+    if not (isinstance(result, Tensor) and x.shape[-1] == layer.weight.shape[1]):
+        return False
+    product = nn.functional.linear(x, layer.weight, layer.bias)
+    return product.shape == result.shape and torch.allclose(product, result, atol=1e-4)
+
+
+def without_numbers(name: str) -> str:
+    """Leaves out those of layers and experts, of which a shrunken copy may have fewer."""
+    return re.sub(r"\b\d+\b|(?<=expert_)\d+", "", name)
 
 
 def record(model: "PreTrainedModel", ids: Tensor) -> tuple[Wiring, Recording]:
@@ -123,7 +150,12 @@ def record(model: "PreTrainedModel", ids: Tensor) -> tuple[Wiring, Recording]:
     blocks = list(model.get_submodule(path).children())
     if type(head).forward is not nn.Linear.forward if head else True:
         raise Unsplittable("its logits do not come from one linear layer")
+    modules = model.get_submodule(path).named_modules(prefix=path)
+    linear = {name: module for name, module in modules if isinstance(module, nn.Linear)}
     with ExitStack() as hooks, torch.no_grad(), seen.reads:
+        for name, layer in linear.items():
+            hooks.enter_context(layer.register_forward_pre_hook(seen.enter_linear))
+            hooks.enter_context(layer.register_forward_hook(partial(seen.leave_linear, name)))
         hooks.enter_context(head.register_forward_hook(seen.after_head))
         for index, block in enumerate(blocks):
             hooks.enter_context(block.register_forward_pre_hook(partial(seen.enter, index), with_kwargs=True))
@@ -133,7 +165,9 @@ def record(model: "PreTrainedModel", ids: Tensor) -> tuple[Wiring, Recording]:
     _check_chain(seen, path, len(blocks))
     before, *_, after = map(tuple, seen.reads.phases)
     name = next(name for name, module in model.named_modules() if module is head)
-    wiring = Wiring(path, name, before, after, min(seen.results), seen.changes_input, seen.reads.has_ranked)
+    bypassed = {each for each in linear if f"{each}.weight" in seen.reads.outside_linear_layers}
+    opaque = frozenset(map(without_numbers, bypassed | seen.not_products))
+    wiring = Wiring(path, name, before, after, min(seen.results), seen.changes_input, seen.reads.has_ranked, opaque)
     return wiring, seen.recording
 
 

@@ -32,6 +32,8 @@ def model_from_config(document: Document, name: str) -> TransformersModel:
     try:
         _check_unread(document, model_type)
         return TransformersModel.of(_without_incidentals(config_document(parse_config(_without_incidentals(document)))))
+    except MemoryError as error:
+        raise UserError(f"Cannot open {name}. {error}") from None
     except Exception as error:  # The checks of `transformers` raise every kind.
         reason = error if isinstance(error, Unsplittable) else f"its {CONFIG_FILE} is not valid: {first_line(error)}"
         raise UserError(f"mpipe cannot run {name} (model_type {model_type}): {reason}.") from None

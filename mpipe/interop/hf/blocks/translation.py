@@ -69,15 +69,19 @@ class BlocksTranslation:
         return changed
 
     def export(self, weights: Callable[[], WeightSource], origin: Origin, say: Say) -> Export:
-        source, skeleton = weights(), self.model.blueprint.skeleton
+        source, blueprint = weights(), self.model.blueprint
 
         def load(spec: TensorSpec) -> Tensor:
             return next(self.stored(spec, source.read(spec, range(spec.shape[0]))))[1]
 
         loaders: Loaders = {self.keys(spec)[0]: partial(load, spec) for spec in self.model.tensors.values()}
-        loaders |= self._towers([key for key in self.model.blueprint.tensors if key not in loaders], origin, say)
-        loader = auto_class(self.model.model_type).__name__
-        return Export(type(skeleton).__name__, loader, self._as_saved(loaders), partial(self._config, origin.config))
+        loaders |= self._towers([key for key in blueprint.tensors if key not in loaders], origin, say)
+        if self.model.is_text_part:
+            say(f"Note: the export is the text part of {origin.name} alone, without its other towers.")
+        loader, config = auto_class(self.model.model_type).__name__, partial(self._config, origin.config)
+        exact = {key: each.clone for key, each in blueprint.tensors.items() if blueprint.stays_fp32(key)}
+        in_fp32 = {key for key, _ in self._as_saved(exact)}
+        return Export(type(blueprint.skeleton).__name__, loader, self._as_saved(loaders), config, in_fp32)
 
     def _towers(self, keys: list[str], origin: Origin, say: Say) -> Loaders:
         """Returns the tensors that text does not pass through, which no run holds, from the published model."""
@@ -98,7 +102,7 @@ class BlocksTranslation:
             say(f"Note: {repository.name} lacks {first_few(missing, 2)}, so the export does too.")
         return {key: partial(base.named, key) for key in keys if key in base.available}
 
-    def _as_saved(self, loaders: Loaders) -> Iterator[tuple[str, Tensor]]:
+    def _as_saved(self, loaders: Mapping[str, Callable[[], Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Yields the tensors in the layout of published files, converting one layer at a time."""
         from transformers.core_model_loading import revert_weight_conversion
 
@@ -117,8 +121,7 @@ class BlocksTranslation:
 
         model, skeleton = self.model, self.model.blueprint.skeleton
         document = original if original and model.resized == model.published else model.resized
-        is_text_part = skeleton.config.model_type != model.model_type
-        if is_text_part and skeleton.config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        if self.model.is_text_part and skeleton.config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             document = model.resized["text_config"]
         name = str(dtype).removeprefix("torch.")
         # The code and the weights that those two name do not come along.

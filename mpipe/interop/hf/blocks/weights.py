@@ -86,7 +86,10 @@ class ConvertedWeights:
         constants = {name for name, _ in self.model.blueprint.skeleton.named_non_persistent_buffers()}
         if unused := [key for key in self.store.entries if key not in used | constants and not DERIVED.search(key)]:
             listed = first_few(unused, 4)
-            say(f"Warning: the config.json of {source} has no place for {len(unused)} of its tensors: {listed}.")
+            if self.model.is_text_part:
+                say(f"Note: only the text part of {source} is loaded, without {len(unused)} tensors: {listed}.")
+            else:
+                say(f"Warning: the config.json of {source} has no place for {len(unused)} of its tensors: {listed}.")
 
     @cached_property
     def _expected(self) -> Mapping[str, Tensor]:
