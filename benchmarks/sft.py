@@ -54,7 +54,7 @@ def labelled(tokenizer: Any, messages: Messages) -> dict[str, list[int]]:
 def candidates(count: int, longest: int, on_card: bool) -> list[Setting]:
     """Without FlashAttention a flattened batch pays for attention across conversations, so small ones may win."""
     if not on_card:
-        sizes_of = {"padded": (1, 2), "padding_free": (2, 4), "packing": (longest,)}
+        sizes_of = {"padded": (1, 2, 4), "padding_free": (2, 4), "packing": (longest,)}
         return [Setting(batching, size) for batching, own in sizes_of.items() for size in own]
     sizes = sorted({max(count // parts, 1) for parts in (1, 2, 4, 8)})
     kinds = ["sdpa", *(["flash_attention_2"] if find_spec("flash_attn") else [])]
