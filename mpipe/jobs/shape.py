@@ -91,6 +91,10 @@ def resolve_architecture(recipe: Recipe, pretrained: CausalModel | None, data_vo
         raise UserError(f"The model has nothing that {idle[0]} could change. Set {idle[0]}=0, or leave it out.")
     rates = {key: getattr(options, key) for key in dropout_rates(architecture)}
     architecture = replace(architecture, **{key: rate for key, rate in rates.items() if rate is not None})
+    try:
+        architecture.check()
+    except ValueError as error:
+        raise UserError(f"The model cannot run with these settings: {error}.") from None
     if architecture.max_positions and length > architecture.max_positions:
         why = "that the model has" if architecture.learned_positions else _ADAPTIVE_ROTARY
         raise UserError(

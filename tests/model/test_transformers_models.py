@@ -11,6 +11,7 @@ from transformers import AutoConfig
 import mpipe
 from mpipe.cli import main
 from mpipe.commands.export import export
+from mpipe.config.recipe import load_recipe
 from mpipe.config.settings import Optimizer
 from mpipe.errors import UserError
 from mpipe.hardware.cpu import CpuDevice
@@ -18,10 +19,12 @@ from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.interop.hf.blocks.reader import model_from_config
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
+from mpipe.jobs.shape import resolve_architecture
 from mpipe.measure.bench import UnitBench
 from mpipe.model import ParallelGroup
 from mpipe.model.transformers import attention
-from mpipe.model.transformers.skeleton import config_document
+from mpipe.model.transformers.skeleton import build_skeleton, config_document
+from mpipe.model.transformers.wiring import find_blocks
 from mpipe.optim.rule import rule_for
 from mpipe.optim.slot import Slot, Step
 from mpipe.planner.cost.workload import Workload
@@ -180,6 +183,38 @@ def test_lengths_at_which_rotary_frequencies_depend_on_the_batch_are_refused(
     words = [f"finetune_from_model={tmp_path}", "devices=rtx-3090", "batch_size=1", f"tokens_per_sample={longest + 1}"]
     assert main(["plan", *words]) == 2
     assert f"the {longest} positions beyond which a sample's rotary frequencies" in capsys.readouterr().err
+
+
+def test_a_stored_causal_mask_is_not_drawn_at_random_for_the_trial():
+    assert any(name.endswith("diagonal_decay") for name in described("minimax").tensors)
+
+
+def test_the_blocks_are_never_those_of_a_tower_inside_the_decoder():
+    skeleton = build_skeleton({"model_type": "phi4_multimodal", "num_hidden_layers": 1}, "eager", "eager")
+    assert find_blocks(skeleton) == "model.layers"
+
+
+@torch.no_grad()
+def test_a_tower_that_text_passes_through_is_loaded_without_its_weights(tmp_path):
+    whole, loaded = save_tiny_model(tmp_path, "phi4_multimodal", layers=2), mpipe.load(tmp_path)
+    torch.testing.assert_close(loaded(IDS), whole(IDS).logits)
+    assert not any("embed_tokens_extend" in name for name in loaded.state_dict())
+
+
+def test_a_rate_that_the_config_does_not_take_is_refused_but_zero_is_taken(tmp_path):
+    save_tiny_model(tmp_path, "mpt", layers=2)
+    pretrained = pretrained_architecture(str(tmp_path))
+
+    def resolved(rate):
+        return resolve_architecture(
+            load_recipe(None, {("model", "attention_dropout"): rate, ("task", "tokens_per_sample"): 8}),
+            pretrained,
+            None,
+        )
+
+    assert resolved(0).blueprint.skeleton.config.attn_config.attn_pdrop == 0
+    with pytest.raises(UserError, match=r"cannot run with these settings.*attn_pdrop"):
+        resolved(0.1)
 
 
 def test_a_scan_in_groups_shrinks_with_its_heads():

@@ -1,5 +1,6 @@
 """Trains tiny copies of causal types in two stages, beside the whole model. Run as a module, it tries them all."""
 
+import json
 import math
 import os
 import sys
@@ -36,7 +37,7 @@ def sweep(folder, model_types, devices="cpu,cpu"):
         except UserError as error:
             outcomes[name] = Outcome("refused", str(error).replace(str(saved), name))
         except ValueError as error:
-            outcomes[name] = Outcome("not tried", str(error).splitlines()[0])
+            outcomes[name] = _at_full_size(name, saved, str(error).splitlines()[0])
         else:
             units, opened[name] = list(architecture.units), (model, architecture)
             stages = [rank(units[: len(units) // 2]), rank(units[len(units) // 2 :])]
@@ -54,6 +55,17 @@ def sweep(folder, model_types, devices="cpu,cpu"):
             how = "packed" if architecture.can_pack else "padded"
             outcomes[name] = Outcome("agrees" if error <= TOLERANCE else "differs", f"{error:.1e}, {how}")
     return outcomes
+
+
+def _at_full_size(name, folder, why):
+    """A type with no tiny copy cannot be compared, but its default config can be refused."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"model_type": name}))
+    try:
+        pretrained_architecture(str(folder))
+    except UserError as error:
+        return Outcome("refused", f"at full size: {str(error).replace(str(folder), name)}")
+    return Outcome("not tried", why)
 
 
 def _adapters_error(folder):
@@ -84,7 +96,7 @@ def main():
                 print(f"{name}: {outcome.verdict}: {outcome.detail}", flush=True)
                 counts[outcome.verdict] += 1
     print(dict(counts))
-    sys.exit(bool(counts["differs"] or counts["failed"]))
+    sys.exit(bool(counts["differs"] or counts["failed"] or counts["not tried"]))
 
 
 if __name__ == "__main__":

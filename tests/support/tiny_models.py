@@ -17,6 +17,10 @@ _MOST_PARAMETERS = 60_000_000
 _HEADS = {"head_dim": 32, "num_key_value_heads": 2}
 _CONVOLUTIONS = {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2}
 _NO_SHARING = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
+_SMALL_AUDIO = dict.fromkeys(["hidden_size", "ext_pw_out_channel", "depthwise_separable_out_channel"], 64)
+_SMALL_AUDIO |= {"nemo_conv_channels": 16, "num_blocks": 1}
 # What these types' defaults leave unset, and their published configs give.
 _OPTIONS = {
     "dbrx": {"d_model": 2048, "attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
@@ -26,6 +30,12 @@ _OPTIONS = {
     **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral", "nemotron"], _HEADS),
     "gemma4": {"text_config": _NO_SHARING},
     "gemma4_text": _NO_SHARING,
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "phi4_multimodal": {"audio_config": _SMALL_AUDIO, "vision_config": {"hidden_size": 64}},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    # Unless its jitter is 0, this router samples its experts in training, and no two runs can be compared.
+    "phimoe": {"router_jitter_noise": 0.0},
 }
 
 

@@ -60,7 +60,7 @@ def dropout_setting(key: str, value: object) -> str | None:
 def with_dropout(document: Document, rates: Mapping[str, float | None]) -> Document:
     def change(key: str, value: Any) -> Any:
         rate = rates.get(dropout_setting(key, value) or "")
-        return value if rate is None else rate
+        return value if rate in (None, value) else rate  # MPT's config takes 0, but not 0.0.
 
     return _changed(document, change)
 

@@ -33,7 +33,9 @@ from mpipe.model.transformers.skeleton import (
     Unsplittable,
     build_skeleton,
     compute_constants,
+    parse_config,
     quietly,
+    replace_tensor,
     stored_tensors,
     text_decoder,
 )
@@ -66,8 +68,10 @@ def checked_wiring(config: str) -> Wiring:
 @cache
 def blueprint_of(config: str, wiring: Wiring) -> Blueprint:
     """The config may differ from the one that was checked in its vocabulary, its tying and its dropout."""
+    with _refusing("its config is not valid"):
+        parse_config(document := json.loads(config))
     with _refusing("the code around its blocks cannot run without them"):
-        blueprint = _blueprint(json.loads(config), wiring)
+        blueprint = _blueprint(document, wiring)
         blueprint.describe_units()
     return blueprint
 
@@ -225,6 +229,8 @@ def _device() -> CpuDevice:
 
 def _with_weights(skeleton: "PreTrainedModel") -> "PreTrainedModel":
     """Returns a copy with random weights. They are overlapping views of a few buffers, so they take little memory."""
+    for name, buffer in list(skeleton.named_buffers()):  # Some that are stored are masks, which must stay causal.
+        replace_tensor(skeleton, name, torch.zeros_like(buffer, device="cpu"))
     compute_constants(skeleton)
     generator, tensors = torch.Generator().manual_seed(0), stored_tensors(skeleton)
     decoder = {
@@ -236,6 +242,8 @@ def _with_weights(skeleton: "PreTrainedModel") -> "PreTrainedModel":
     pools: dict[float, Tensor] = {}
 
     def drawn(index: int, name: str, like: Tensor) -> Tensor:
+        if not like.is_meta and like.min() < like.max():
+            return like
         if not like.is_floating_point():
             return torch.zeros_like(like, device="cpu")
         if id(like) not in decoder and like.numel() > 2**20:  # Another tower, which text will hardly pass through.

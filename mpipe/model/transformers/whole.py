@@ -12,7 +12,7 @@ from mpipe.model.transformers.skeleton import Document, build_skeleton, compute_
 
 
 class LogitsOf(nn.Module):
-    """From token ids [samples, length] to fp32 logits [samples, length, vocabulary]. `model` has no other towers."""
+    """From token ids [samples, length] to fp32 logits [samples, length, vocabulary]. Other towers have no weights."""
 
     def __init__(
         self, config: Document, blueprint: Blueprint, specs: Iterable[TensorSpec], weights: WeightSource
@@ -20,7 +20,10 @@ class LogitsOf(nn.Module):
         super().__init__()
         compute_constants(skeleton := build_skeleton(config, None, "eager"))
         originals = stored_tensors(skeleton)
-        replacements: dict[int, object] = {key: nn.Identity() for key in unused_towers(skeleton, blueprint.wiring)}
+        towers = unused_towers(skeleton, blueprint.wiring).values()  # Text may pass through one, and read no weight.
+        replacements: dict[int, object] = {
+            id(each): None for tower in towers for each in tower.state_dict(keep_vars=True).values()
+        }
         for spec in specs:
             like = originals[blueprint.path_of(spec)]
             values = weights.read(spec, range(spec.shape[0])).to(like.dtype, copy=True).reshape(like.shape)

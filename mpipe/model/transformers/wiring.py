@@ -73,7 +73,10 @@ def first_result(result: Any) -> Tensor:
 
 def find_blocks(model: "PreTrainedModel") -> str:
     """Returns the name of the list of modules that holds most of the text decoder's weights."""
-    inside = set(map(id, text_decoder(model).modules()))
+    decoder = text_decoder(model)
+    others = [getattr(decoder.config, key) for key in decoder.config.sub_configs]
+    towers = [each for each in decoder.modules() if any(getattr(each, "config", decoder) is own for own in others)]
+    inside = set(map(id, decoder.modules())) - {id(each) for tower in towers for each in tower.modules()}
     lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList) and len(each)}
     lists = {name: each for name, each in lists.items() if id(each) in inside} or lists
     if not lists:
