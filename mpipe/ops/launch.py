@@ -32,12 +32,14 @@ class Launch(NamedTuple):
     """These include Triton's own options, such as `num_warps`."""
     again: Sequence[Tensor | None]
     """Each tensor among the arguments is read or written once, and these once more."""
+    unread: Sequence[Tensor] = ()
+    """These are the parts of the arguments that the kernel skips."""
 
     @property
     def moved_bytes(self) -> int:
         """Returns the traffic to and from the device's memory. Vectors that all programs read stay in its cache."""
         tensors = (each for each in (*self.arguments.values(), *self.again) if isinstance(each, Tensor))
-        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        return sum(tensor.nbytes for tensor in tensors) - sum(tensor.nbytes for tensor in self.unread)
 
     def run(self) -> None:
         try:
@@ -62,11 +64,18 @@ def _unowned_view(value: Argument) -> Argument:
 _launchers: list[Callable[[Launch], None]] = [Launch.run]
 
 
-def launch(kernel: str, programs: int, again: Sequence[Tensor | None] = (), /, **arguments: Argument) -> None:
+def launch(
+    kernel: str,
+    programs: int,
+    again: Sequence[Tensor | None] = (),
+    unread: Sequence[Tensor] = (),
+    /,
+    **arguments: Argument,
+) -> None:
     """Runs a kernel on so many programs. Every tensor must be contiguous."""
     arguments.setdefault("enable_fp_fusion", True)  # Triton's own default is about to change.
     if programs:
-        _launchers[-1](Launch(kernel, programs, arguments, again))
+        _launchers[-1](Launch(kernel, programs, arguments, again, unread))
 
 
 @contextmanager

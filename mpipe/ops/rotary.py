@@ -107,9 +107,11 @@ def _launch(ctx: Any, packed: Tensor, parts: list[Tensor], backward: bool) -> No
     tensors = dict(zip(("query", "key", "value", "sums", "query_sums", "key_sums"), (*parts, *sums)))
     tensors |= {"packed": packed, "table": ctx.table, "positions": ctx.positions}
     tensors |= {"query_gain": query_gain, "key_gain": key_gain}
-    tensors["unnormed"] = ctx.saved_tensors[0].contiguous() if backward and ctx.gains else None
+    tensors["unnormed"] = unnormed = ctx.saved_tensors[0].contiguous() if backward and ctx.gains else None
+    unread = [] if unnormed is None else _parts(unnormed)[2:]  # Values are not normed.
     shape = {"rows": samples * length, "length": length, "kv_heads": kv_heads, "QUERIES": slots - 2, "SIZE": size}
     tile = {"ROWS": _TILE_ROWS, "COLUMNS": next_power_of_two(blocks(size, 2)), "STEPS": steps}
-    launch("rotary.rotate", down * kv_heads * slots, **tensors, eps=float(ctx.eps), **shape, **tile, BACKWARD=backward)
+    programs = down * kv_heads * slots
+    launch("rotary.rotate", programs, (), unread, **tensors, eps=float(ctx.eps), **shape, **tile, BACKWARD=backward)
     for total, own in zip(totals, sums):
         add_partial_sums_(total, own)

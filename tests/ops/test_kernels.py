@@ -309,7 +309,7 @@ def test_kernels_move_the_bytes_that_the_tracer_counts_and_stay_inside_their_ten
 
     def noting(name, mask_index):
         def noted(*arguments, _real=getattr(builder, name), **options):  # noqa: B008
-            pointers, mask = arguments[0].data, arguments[mask_index].data
+            pointers, mask = arguments[0].data, arguments[mask_index].data.astype(bool)  # Some are integers.
             touched.append(pointers[np.broadcast_to(mask, pointers.shape)])
             return _real(*arguments, **options)
 
