@@ -48,6 +48,8 @@ def folder(tmp_path_factory):
     conversations.make_data(root / "chats")
     for name in [*MODELS, "gemma3_text", "jetmoe"]:
         save_tiny_model(root / name, name)
+    # Any rounding can send a token to another expert, which changes gradients far more than rounding itself does.
+    save_tiny_model(root / "all_experts", "gpt_oss", num_local_experts=4, num_experts_per_tok=4)
     for name in CHAT_MODELS:
         save_tiny_model(root / f"chat-{name}", name, tokens=len(tokenizer))
         tokenizer.save_pretrained(root / f"chat-{name}")
@@ -74,7 +76,7 @@ def runs(hardware, folder, tmp_path_factory):
     staged, resumed = plans["stages"], f"save_dir={own / 'resumed'}"
     add("searched", "gemma3", watch=True)
     add("last_layers", "gemma3", staged, "train_layers=3", watch=True)
-    add("bf16", "gpt_oss", plans["offloading"], "precision=bf16", watch=True)
+    add("bf16", "all_experts", plans["offloading"], "precision=bf16", watch=True)
     add("fp16", "gemma3", staged, "precision=fp16", "fp16_init_scale=16", watch=True)
     add("router_loss", "gpt_oss", staged, "router_aux_loss_coef=0.5", watch=True)
     add("own_experts", "jetmoe", staged, watch=True)
@@ -144,7 +146,9 @@ def test_only_the_last_layers_learn(runs, folder):
     assert worst_error(runs["last_layers"], architecture(folder, "gemma3"), expected) < TOLERANCE
 
 
-@pytest.mark.parametrize(("name", "model", "dtype"), [("bf16", "gpt_oss", "bfloat16"), ("fp16", "gemma3", "float16")])
+@pytest.mark.parametrize(
+    ("name", "model", "dtype"), [("bf16", "all_experts", "bfloat16"), ("fp16", "gemma3", "float16")]
+)
 def test_mixed_precision_is_as_near_to_fp32_as_in_transformers(runs, folder, name, model, dtype):
     exact, narrow = reference(folder, model), any_model.load(folder / model, dtype=dtype)
     theirs = any_model.train_reference(narrow, folder / "data", updates=1).gradients[0]
