@@ -134,11 +134,11 @@ def test_bad_recipe_files_are_named(tmp_path, text, message):
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_a_shipped_recipe_needs_no_network_and_survives_being_written_out(name, tmp_path):
-    job = TextJob.draft(recipe(f"recipe={name}"), resuming=False)
+def test_a_shipped_recipe_plans_with_no_network_and_survives_being_written_out(name, tmp_path):
+    job = TextJob.draft(recipe(f"recipe={name}"), resuming=False, only_plans=True)
     assert job.recipe.settings.common.precision == "auto"
     (tmp_path / "recipe.yaml").write_text(to_yaml(job.resolved_settings))
-    again = TextJob.draft(recipe(f"recipe={tmp_path / 'recipe.yaml'}"), resuming=False)
+    again = TextJob.draft(recipe(f"recipe={tmp_path / 'recipe.yaml'}"), resuming=False, only_plans=True)
     assert (again.architecture, again.resolved_settings) == (job.architecture, job.resolved_settings)
 
 
