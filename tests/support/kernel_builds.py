@@ -58,9 +58,10 @@ def train_on_meta(architecture, dtype, samples, length):
     runner.forward([state], training=True)
     state.take()
     runner.backward([state])
-    weight, options = units[1].in_weight.detach(), Optimizer()
+    spec = next(each for each in units[1].spec.tensors if each.trained and len(each.shape) == 2)
+    weight, options = getattr(units[1], spec.role).detach(), Optimizer()
     for master in {dtype, torch.float32}:
-        slot = slot_around(units[1].spec.tensors[0], weight, weight.to(master), options, master)
+        slot = slot_around(spec, weight, weight.to(master), options, master)
         rule_for(options).update([slot], Step(length, 1 / length, 1.0, seed=length**5), 1, TRAITS.fused)
 
 
