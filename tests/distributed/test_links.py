@@ -131,7 +131,8 @@ def test_a_script_gets_its_threads_policy_back(tmp_path):
         "data = [(torch.ones(2), torch.ones(2))] * 4\n"
         "options = dict(devices='cpu,cpu', batch_size=2, lr=0.1, max_update=1, no_save=True)\n"
         "mpipe.fit([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)], torch.nn.MSELoss(), data, **options)\n"
-        "print('policies', {os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()})\n"
+        "policies = {os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()}\n"
+        "print(f'policies {policies}')\n"  # One write, since both workers share the pipe.
     )
     done = run([*torchrun("--nproc-per-node=2")[:-1], "script.py"], tmp_path)
     assert done.stdout.count(f"policies {{{os.sched_getscheduler(0)}}}") == 2, done.stdout + done.stderr

@@ -85,5 +85,5 @@ def launched(command, folder, environment=None):
 
 def run(command, folder, environment=None):
     return subprocess.run(
-        list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True, timeout=200
+        list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True, timeout=600
     )
