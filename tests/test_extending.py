@@ -96,6 +96,7 @@ def reference(runs):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPLITS)
 def test_both_train_as_plain_pytorch_does(runs, reference, name):
     run = runs[name]
@@ -105,6 +106,7 @@ def test_both_train_as_plain_pytorch_does(runs, reference, name):
     nccl_rules.check(run.calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*SPLITS, "narrow"])
 def test_the_plan_knows_their_memory(runs, name):
     for index, planned in enumerate(runs[name].plan["ranks"]):
@@ -112,6 +114,7 @@ def test_the_plan_knows_their_memory(runs, name):
         assert 0.99 * planned["peak_bytes"] < peak <= planned["peak_bytes"]
 
 
+@pytest.mark.slow
 def test_the_plan_places_recomputes_and_offloads_them(runs):
     def listed(name, key):
         return {unit for entry in runs[name].plan["ranks"] for unit in entry[key]}
@@ -123,11 +126,13 @@ def test_the_plan_places_recomputes_and_offloads_them(runs):
     assert gates <= listed("streamed", "stream") & listed("streamed", "recompute")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_their_state_on_another_plan(runs, reference):
     assert runs["resumed"].losses == pytest.approx(reference.losses, rel=1e-5)
     assert oracle.worst_error(oracle.stored_tensors(runs["resumed"].folder), reference.weights) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_a_type_that_is_not_registered_is_refused_by_name(runs):
     with mock.patch.dict(UNIT_TYPES), pytest.raises(UserError, match=r"cannot build a block of .*gate"):
         del UNIT_TYPES["gate"]

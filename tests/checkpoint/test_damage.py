@@ -71,6 +71,7 @@ def refusals(attempts, read):
     return count
 
 
+@pytest.mark.slow
 def test_recipes(tmp_path):
     path = Path(shutil.copy(RUN / "recipe.yaml", tmp_path))
     path.write_text(path.read_text().replace("data: ", "data: null # "))
@@ -83,6 +84,7 @@ def test_recipes(tmp_path):
     assert refusals(damaged(path, 300, yaml.safe_dump), read) > 100
 
 
+@pytest.mark.slow
 def test_plans(tmp_path):
     path, architecture = Path(shutil.copy(RUN / "plan.yaml", tmp_path)), read_manifest(STORED).architecture
     assert (
@@ -116,6 +118,7 @@ def test_tensor_files(tmp_path):
         path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.safetensors.index.json", "config.json"])
 def test_the_files_of_a_hub_model(tmp_path, name):
     folder = str(families.make_model(tmp_path / "model", "qwen2_yarn", max_shard_size="20KB"))

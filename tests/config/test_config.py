@@ -133,6 +133,7 @@ def test_bad_recipe_files_are_named(tmp_path, text, message):
         recipe(f"recipe={tmp_path / 'bad.yaml'}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_a_shipped_recipe_plans_with_no_network_and_survives_being_written_out(name, tmp_path):
     job = TextJob.draft(recipe(f"recipe={name}"), resuming=False, only_plans=True)

@@ -186,6 +186,7 @@ def test_the_cases_that_ran_out_of_memory_elsewhere_fit(plan, words):
     assert document["host_bytes"] <= parse_bytes(next(word for word in words if "host_memory" in word).split("=")[1])
 
 
+@pytest.mark.slow
 def test_the_small_card_adds_its_speed_and_not_only_its_memory(plan):
     alone, both = (plan("recipe=gpt2_xl", devices, "host_memory=32GiB") for devices in ("devices=titan-rtx", PAIR))
     assert both["tokens_per_second"] >= 1.7 * alone["tokens_per_second"]

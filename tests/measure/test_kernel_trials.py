@@ -72,6 +72,7 @@ def test_a_slower_kernel_is_left_out_unless_all_are_asked_for(card):
     assert choose_kernels(card, "fp32", "eager") == ("fp32", (), frozenset(), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "argument", "spoil", "left_out"),
     [

@@ -52,6 +52,7 @@ def test_the_head_computes_only_counted_rows(tmp_path, masked):
     assert (loss > 0) == any(each.any() for each in gradients(units).values()) == (masked < 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt_neo", "llama", "mistral_yarn"])
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_no_mix_or_mask_takes_more_memory_than_full_sequences(tmp_path, name, dropout):

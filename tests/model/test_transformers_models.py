@@ -138,6 +138,7 @@ def test_a_streamed_block_keeps_the_types_of_its_buffers():
     assert set(found.values()) == {torch.bfloat16}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "left_out"),
     [("jamba", "mamba.dt_proj"), ("bamba", "mamba.out_proj"), ("llama4_text", "router"), ("phimoe", "router")],
@@ -239,6 +240,7 @@ def test_attention_with_sinks_is_the_same_a_chunk_at_a_time_and_keeps_no_scores(
     torch.testing.assert_close((found, next(gradients)), (expected, next(gradients)))
 
 
+@pytest.mark.slow
 def test_a_model_that_transformers_loads_without_its_towers_is_said_to_be_the_text_part(tmp_path):
     from transformers import AutoModelForImageTextToText
 

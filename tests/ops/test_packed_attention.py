@@ -59,6 +59,7 @@ def test_a_cards_kernels(device, fused, flash, reach, size, lengths):
     assert worst_error(heads(lengths, size, device, torch.float16), lengths, reach, kernels) < 5e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["flash", "efficient"])
 def test_no_mix_makes_a_call_take_more_than_was_reserved(form):
     peaks = set()
@@ -93,6 +94,7 @@ def test_the_tracer_counts_what_it_does_for_separate_rows(form, reach):
     assert flops(1, (512,) * 3) == flops(3, None) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "form"), [("flash_varlen", "flash"), ("efficient_varlen", "efficient")])
 def test_the_trial_takes_several_calls_and_agrees(name, form):
     case = Cases(torch.device("cpu"), torch.float32, Size(11, 48, 128)).of(name)

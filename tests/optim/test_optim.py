@@ -131,6 +131,7 @@ def test_exact_values_are_left_alone(dtype):
     assert wide.equal(exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("has_master", [False, True])
 @pytest.mark.parametrize("name", ["adam", "sgd", "adafactor"])

@@ -87,6 +87,7 @@ def _features(plan, devices):
     return {name for name, present in features.items() if present}
 
 
+@pytest.mark.slow
 def test_weight_gradients_are_deferred_where_that_is_faster_and_fits():
     gains = []
     for seed in range(30):
@@ -114,6 +115,7 @@ def every_v(costs):
             yield Plan((Replica(stages, size, overlap, samples),))
 
 
+@pytest.mark.slow
 def test_the_search_is_nearly_as_fast_as_the_best_v():
     ratios, folded = [], 0
     for seed in range(10):
@@ -138,6 +140,7 @@ def test_a_device_that_is_worth_only_a_few_blocks_gets_those_from_the_middle():
     assert seconds(Plan((replica,)), costs) < 0.95 * seconds(alone, costs)
 
 
+@pytest.mark.slow
 def test_every_v_that_is_tried_survives_its_file(tmp_path):
     kinds, path = set(), tmp_path / "plan.yaml"
     for seed in range(28):
@@ -176,6 +179,7 @@ def every_offload(plan):
         yield Plan((replace(replica, stages=stages),))
 
 
+@pytest.mark.slow
 def test_with_offload_the_search_fits_whatever_can_fit_and_is_nearly_the_best():
     ratios, places = [], set()
     for seed in range(24):
@@ -229,6 +233,7 @@ def test_nothing_is_offloaded_where_all_fits():
         assert not any(any(plan.residency(rank)) for rank in plan.ranks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_any_plan_with_offload_and_frozen_blocks_fits_and_survives_its_file(seed, tmp_path):
     draw = random.Random(seed)
@@ -254,6 +259,7 @@ def test_another_device_never_slows_a_run(seed):
     assert seconds(search(costs, Bindings()), costs) <= seconds(search(fewer, Bindings()), fewer) * 1.011
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_any_plan_found_fits_covers_the_model_and_survives_its_file(seed, tmp_path):
     draw = random.Random(seed)

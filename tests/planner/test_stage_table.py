@@ -55,6 +55,7 @@ def test_for_the_decoder_a_run_fits_the_table_exactly_if_it_fits_the_simulator()
     assert seen == {True, False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offloads", [False, True])
 def test_whatever_the_table_recomputes_and_offloads_fits_the_simulator(offloads):
     fullest = 0

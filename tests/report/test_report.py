@@ -59,6 +59,7 @@ def test_a_runs_report_shows_its_plan_and_what_was_measured(tmp_path):
     assert all(0 < busy < line["seconds"] for line in run.updates for busy in line["busy_seconds"])
 
 
+@pytest.mark.slow
 def test_a_plan_is_drawn_on_request(tmp_path):
     assert main(["plan", "recipe=gpt2", "devices=rtx-3090,gtx-1080-ti", "stages=2", f"out={tmp_path / 'a.html'}"]) == 0
     page = (tmp_path / "a.html").read_text()

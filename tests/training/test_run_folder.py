@@ -101,6 +101,7 @@ def checkpoints(run):
     return [int(path.name[-8:]) for path in sorted((run.folder / "checkpoints").glob("*"))]
 
 
+@pytest.mark.slow
 def test_metrics_have_a_line_an_update_and_a_validation(runs):
     run = runs["plain"]
     assert [(line["update"], "loss" in line) for line in run.lines] == [
@@ -112,12 +113,14 @@ def test_metrics_have_a_line_an_update_and_a_validation(runs):
     assert [event.step for event in curves.Scalars("valid/loss")] == [0, 3, 4]
 
 
+@pytest.mark.slow
 def test_the_recipe_is_written_out_resolved(runs):
     written = yaml.safe_load((runs["plain"].folder / "recipe.yaml").read_text())
     assert (written["model"]["decoder_layers"], written["model"]["vocab_size"]) == (oracle.LAYERS, oracle.VOCAB)
     assert written["optimizer"]["_name"] == "adamw"
 
 
+@pytest.mark.slow
 def test_which_checkpoints_are_kept(runs):
     assert [checkpoints(runs[name]) for name in ("plain", "periodic", "epochs", "unsaved")] == [
         [4],
@@ -127,6 +130,7 @@ def test_which_checkpoints_are_kept(runs):
     ]
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept_and_has_a_name(runs):
     loss, update = min(
         (line["valid_loss"], line["update"]) for line in runs["overfitted"].lines if "valid_loss" in line
@@ -135,6 +139,7 @@ def test_the_best_checkpoint_is_kept_and_has_a_name(runs):
     assert runs["from_best"].lines[0]["valid_loss"] == pytest.approx(loss, rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "sound", "set_aside"), [("falls_back", 6, 1), ("falls_back_twice", 4, 2)])
 def test_a_resume_falls_back_to_the_newest_sound_checkpoint_and_says_so(runs, name, sound, set_aside):
     run = runs[name]
@@ -143,21 +148,25 @@ def test_a_resume_falls_back_to_the_newest_sound_checkpoint_and_says_so(runs, na
     assert run.losses == runs["killed"].losses
 
 
+@pytest.mark.slow
 def test_epochs(runs):
     run = runs["epochs"]
     assert [line["epoch"] for line in run.updates] == [1, 1, 1, 2]
     assert [line["update"] for line in run.lines if "valid_loss" in line] == [3, 4]
 
 
+@pytest.mark.slow
 def test_a_run_can_start_from_another_runs_weights(runs):
     assert runs["from_run"].lines[0]["valid_loss"] == pytest.approx(runs["plain"].lines[-1]["valid_loss"], rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sharded", "bare"])
 def test_gpt2_loads_however_it_was_stored(runs, name):
     assert runs[f"from_{name}"].losses == pytest.approx(runs["plain"].losses, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_after_a_kill_each_update_still_appears_once(runs):
     run = runs["killed"]
     assert [line["update"] for line in run.updates] == list(range(1, 9))
@@ -167,10 +176,12 @@ def test_after_a_kill_each_update_still_appears_once(runs):
     assert [event.step for event in curves.Scalars("train/loss")] == list(range(1, 9))
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_as_it_is(runs):
     assert (runs["complete"].ranks[0].status, runs["complete"].lines) == (0, runs["plain"].lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"),
     [
@@ -186,6 +197,7 @@ def test_a_run_that_cannot_be_resumed_is_refused_and_left_alone(runs, name, mess
     assert (runs[name].lines, checkpoints(runs[name])) == (runs["plain"].lines, [4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"),
     [("wrong", "lacks h.0.mlp.c_fc.weight"), ("llama", "model_type llama"), ("odd", "add_cross_attention")],

@@ -86,6 +86,7 @@ def test_a_frozen_worker_is_named_and_ended_and_all_sockets_are_on_loopback(tmp_
     assert re.match(r"mpipe: Rank 1 \(cpu@11MiB\) has not answered for 3 s. It was last seen in update \d+", message)
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_is_named_with_its_action(tmp_path, job):
     with launched([*faulty_workers(("stuck", 1, 3, 3600, False)), *job[0], "stall_seconds=3"], tmp_path) as started:
         assert started.finish() != 0
