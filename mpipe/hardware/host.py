@@ -101,7 +101,8 @@ def share_of_cores(cores: Sequence[list[int]], worker: int, workers: int) -> Seq
 def pin_process(cpus: Sequence[int]) -> None:
     if hasattr(os, "sched_setaffinity"):
         for thread in psutil.Process().threads():
-            os.sched_setaffinity(thread.id, cpus)
+            with suppress(ProcessLookupError):  # It may have ended since it was listed.
+                os.sched_setaffinity(thread.id, cpus)
 
 
 def use_batch_scheduling() -> None:

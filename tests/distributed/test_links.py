@@ -127,11 +127,14 @@ def test_a_callers_card_is_uncapped_afterwards():
 @pytest.mark.slow
 def test_a_script_gets_its_threads_policy_back(tmp_path):
     (tmp_path / "script.py").write_text(
-        "import os, psutil, torch, mpipe\n"
+        "import contextlib, os, psutil, torch, mpipe\n"
         "data = [(torch.ones(2), torch.ones(2))] * 4\n"
         "options = dict(devices='cpu,cpu', batch_size=2, lr=0.1, max_update=1, no_save=True)\n"
         "mpipe.fit([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)], torch.nn.MSELoss(), data, **options)\n"
-        "policies = {os.sched_getscheduler(thread.id) for thread in psutil.Process().threads()}\n"
+        "policies = set()\n"
+        "for thread in psutil.Process().threads():\n"
+        "    with contextlib.suppress(ProcessLookupError):\n"
+        "        policies.add(os.sched_getscheduler(thread.id))\n"
         "print(f'policies {policies}')\n"  # One write, since both workers share the pipe.
     )
     done = run([*torchrun("--nproc-per-node=2")[:-1], "script.py"], tmp_path)

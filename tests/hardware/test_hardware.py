@@ -133,3 +133,13 @@ def test_a_containers_limits_are_respected(tmp_path):
         (tmp_path / name).write_text(content)
     assert host.available_memory(tmp_path, tmp_path / "membership") == 4000
     assert host.core_quota(tmp_path, tmp_path / "membership") == 1.5
+
+
+def test_pinning_goes_on_past_a_thread_that_has_just_ended():
+    process = SimpleNamespace(threads=lambda: [SimpleNamespace(id=7), SimpleNamespace(id=8)])
+    with (
+        mock.patch.object(host.psutil, "Process", return_value=process),
+        mock.patch.object(os, "sched_setaffinity", side_effect=[ProcessLookupError, None]) as pin,
+    ):
+        host.pin_process([1])
+    assert pin.call_args_list == [mock.call(7, [1]), mock.call(8, [1])]
