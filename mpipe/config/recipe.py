@@ -195,6 +195,12 @@ def _check_together(settings: Settings) -> None:
             f"distributed_world_size={parallel.distributed_world_size} must be a multiple of "
             f"model_parallel_size={parallel.model_parallel_size}."
         )
+    if settings.optimizer.optimizer_bits == 8 and settings.optimizer.name not in ("adam", "adamw"):
+        raise UserError(
+            f"optimizer_bits=8 is for adam and adamw, not optimizer={settings.optimizer.name}. Set optimizer_bits=32."
+        )
+    if parallel.offload_space and not parallel.offload_dir:
+        raise UserError("offload_space limits a folder that is not named. Add offload_dir=FOLDER.")
     if schedule.name != "fixed" and len(settings.optimization.lr) > 1:
         raise UserError(f"lr_scheduler={schedule.name} takes one lr. A list needs lr_scheduler=fixed.")
     if not settings.optimization.max_update:

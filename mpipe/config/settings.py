@@ -40,6 +40,10 @@ def _as_bytes(value: Any) -> Any:
     return parse_bytes(value) if isinstance(value, str) else value
 
 
+def _as_whole_number(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
 def _comma_joined(value: Any) -> Any:
     is_list = isinstance(value, list) and all(isinstance(part, str) for part in value)
     return ",".join(value) if is_list else value
@@ -124,6 +128,9 @@ class Model(Group):
         ("q", "k", "v", "out", "gate", "up", "down"),
         "The matrices that get adapters. peft's names work too: `q_proj`, `all-linear`, `embed_tokens`, `lm_head`.",
     )
+    quantize: Literal["none", "nf4"] = _setting(
+        "none", "`nf4` holds the blocks' frozen matrices in 4 bits, as QLoRA does. A model stored in NF4 stays so."
+    )
 
 
 class Task(Group):
@@ -203,6 +210,9 @@ class Optimizer(Group):
         "`adam`, `nag`, `sgd` and `adafactor` are fairseq's. `adamw` is torch's, with no decay on biases and norms.",
         alias="_name",
     )
+    optimizer_bits: Annotated[Literal[8, 32], BeforeValidator(_as_whole_number)] = _setting(
+        32, "`adam` and `adamw`: 32, or 8 for block-wise 8-bit moments. A run may resume with the other."
+    )
     adam_betas: Annotated[tuple[Fraction, Fraction], Listed] = _setting((0.9, 0.999), "Adam's decay rates.")
     adam_eps: Positive = _setting(1e-8, "Adam's epsilon.")
     weight_decay: Amount = _setting(0.0, "Weight decay. It is decoupled, except under `sgd`.")
@@ -272,6 +282,12 @@ class Parallel(Group):
     )
     offload: Literal["auto", "none", "optimizer", "all"] = _setting(
         "auto", "What goes to host RAM: `auto`, `none`, `optimizer` (its state) or `all` (weights and gradients too)."
+    )
+    offload_dir: Text | None = _setting(
+        None, "A folder on a fast disk, for state that RAM cannot hold. Unset: the disk is never used."
+    )
+    offload_space: Annotated[Count, BeforeValidator(_as_bytes)] | None = _setting(
+        None, "How much of `offload_dir` a machine may use. Unset: 90% of what is free."
     )
     plan: Text | None = _setting(None, "Run this plan file instead of searching.")
     stall_seconds: Amount = _setting(300.0, "The job ends if a worker makes no progress for this long; 0 is off.")

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from mpipe.checkpoint.directory import CheckpointDirectory, find_checkpoint
-from mpipe.checkpoint.manifest import FORMAT_VERSION, Manifest
+from mpipe.checkpoint.manifest import Manifest
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.config.recipe import Recipe
 from mpipe.config.settings import Settings
@@ -18,6 +18,7 @@ from mpipe.data.batching.words import count_words
 from mpipe.data.chat import prepare as chat_files
 from mpipe.data.chat.feed import ConversationEvaluation, ConversationFeed, train_on_of
 from mpipe.data.chat.files import Conversations
+from mpipe.data.store.description import FORMAT_VERSION
 from mpipe.data.store.streams import Corpus
 from mpipe.data.store.text import Text
 from mpipe.data.store.tokens import WHOLE, TokenData, locate_data, open_corpus

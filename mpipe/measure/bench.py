@@ -13,7 +13,7 @@ from mpipe.hardware.device import DTYPES, Device, TimeMark
 from mpipe.hardware.meter import on_host
 from mpipe.model import CostKey, MicroBatch, ParallelGroup, Share, TensorSpec, Unit, Value, tensors_of
 from mpipe.model.storage import DEVICE, Place
-from mpipe.optim.slot import Slot, Step
+from mpipe.optim.slot import Step
 from mpipe.planner.cost.workload import Workload
 from mpipe.runtime.cutting import largest_micro_batches, usual_micro_batch
 from mpipe.runtime.stage import MicroBatchState, StageRunner
@@ -135,7 +135,7 @@ class StepBench:
         for shape in [(elements // dim, dim), (dim,), (dim,)] * matrices:
             storage = formats.storage(spec := TensorSpec("", "", shape), place)
             weight, grad = (each.zeros(shape, device.torch_device).fill_(1) for each in storage[:2] if each)
-            self._slots.append(Slot.around(spec, weight, grad, workload.rule.state_shapes(spec, shape[0]), storage))
+            self._slots.append(workload.rule.slot(spec, weight, grad, storage))
         self._zeroes_gradients = storage.weight.tier is DEVICE
         self._optimizer = RankOptimizer({place: self._slots}, workload, device)
         self.parameters = sum(slot.weight.numel() for slot in self._slots)

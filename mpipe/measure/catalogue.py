@@ -66,7 +66,8 @@ def _step_bytes(workload: Workload, precision: Precision, traits: Traits) -> int
     """Returns the memory traffic per parameter: the norm, the update, zeroing, and any casts and rounding."""
     if workload.rule.kernel not in traits.fused:
         return 40 if precision == "fp32" else 82 if workload.memory_efficient else 46
-    weight, gradient, master, state = (each.nbytes(1) for each in workload.formats(precision))
+    weight, gradient, master = (each.nbytes(1) for each in workload.formats(precision))
+    state = workload.optimizer.optimizer_bits // 8
     return 3 * gradient + 2 * (master + state * len(workload.rule.state_names)) + (weight if weight != master else 0)
 
 

@@ -20,7 +20,7 @@ from mpipe.ops.products import accumulate
 from mpipe.ops.residual import Mask
 from mpipe.ops.rotary import HeadNorm
 from mpipe.optim.rule import rule_for
-from mpipe.optim.slot import Slot, Step
+from mpipe.optim.slot import Step
 
 Case = Callable[[Kernels], list[Tensor]]
 """Runs forward and backward on the same inputs each time, and returns every result and gradient."""
@@ -153,7 +153,8 @@ class Cases:
                 for weight, grad in values:
                     own = (weight.to(dtype, copy=True), grad.to(master_dtype, copy=True))
                     spec = TensorSpec("", "", weight.shape)
-                    slots.append(Slot.around(spec, *own, rule.state_shapes(spec, len(weight)), formats.storage(spec)))
+                    slots.append(rule.slot(spec, *own, formats.storage(spec)))
+                    slots[-1].master.copy_(own[0])
                     slots[-1].state["exp_avg"].copy_(weight)
                     slots[-1].state["exp_avg_sq"].copy_(weight).square_().add_(0.01)
                 rule.update(slots, Step(3, 0.5, 0.25, seed=0), values[0][0].numel(), kernels.fused)

@@ -117,6 +117,8 @@ class UnitSpec:
     """Tensor-parallel ranks broadcast a dropout mask for its output."""
     chunks_loss: bool = False
     """It computes the loss a chunk of tokens at a time, and the plan sizes the chunk."""
+    is_tokenwise: bool = False
+    """It treats each token alone, as an MLP does, so a plan may run it a chunk of the sequence at a time."""
     cached_width: int = 0
     """The elements per token that each index of `axis` adds to the key/value cache."""
     shared_input_masks: int = 0

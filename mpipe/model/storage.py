@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from mpipe.hardware.disk import ScratchFile
 from mpipe.hardware.meter import on_host
 from mpipe.model.spec import TensorSpec
 
@@ -38,13 +39,17 @@ class Tier(NamedTuple):
 
 
 DEVICE, HOST = Tier(None, nullcontext), Tier(torch.device("cpu"), on_host)
+DISK = Tier(torch.device("meta"), on_host)
 
 
 class Storage(NamedTuple):
     format: Format
     tier: Tier
 
-    def zeros(self, shape: tuple[int, ...], rank_device: torch.device) -> Tensor:
+    def zeros(self, shape: tuple[int, ...], rank_device: torch.device, disk: ScratchFile | None = None) -> Tensor:
+        if self.tier is DISK:
+            assert disk
+            return disk.zeros(shape, self.format.dtype)
         with self.tier.scope():
             return self.format.zeros(shape, self.tier.device or rank_device)
 
@@ -74,6 +79,7 @@ class ParameterStorage(NamedTuple):
     gradient: Storage | None = None
     master: Storage | None = None
     state: Storage | None = None
+    """The update rule may choose another format for any of its tensors."""
 
 
 class Formats(NamedTuple):
@@ -83,7 +89,6 @@ class Formats(NamedTuple):
     gradient: Format = FP32
     master: Format = FP32
     """The most exact copy of the weights, which checkpoints store. It is a tensor of its own if `weight` differs."""
-    state: Format = FP32
 
     def storage(self, spec: TensorSpec, place: Place = "resident") -> ParameterStorage:
         weights, optimizer = TIERS[place]
@@ -93,4 +98,4 @@ class Formats(NamedTuple):
             return ParameterStorage(Storage(FP32 if spec.stays_fp32 else self.weight, weights))
         weight = Storage(self.weight, weights)
         master = None if self.master == self.weight else Storage(self.master, optimizer)
-        return ParameterStorage(weight, Storage(self.gradient, weights), master, Storage(self.state, optimizer))
+        return ParameterStorage(weight, Storage(self.gradient, weights), master, Storage(FP32, optimizer))

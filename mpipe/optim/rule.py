@@ -8,10 +8,13 @@ from pkgutil import resolve_name
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from mpipe.config.settings import OPTIMIZERS, Optimizer
+from mpipe.hardware.disk import ScratchFile
 from mpipe.hardware.kernels import Kernel
 from mpipe.model import TensorSpec
+from mpipe.model.storage import FP32, Format, ParameterStorage, Storage
 from mpipe.optim.rounding import StochasticRounding
 from mpipe.optim.slot import Slot, Step
 
@@ -45,6 +48,21 @@ class Rule(ABC):
     def state_shapes(self, spec: TensorSpec, rows: int) -> dict[str, tuple[int, ...]]:
         """Returns the state that is kept for so many rows of a parameter."""
         return {name: (rows, *spec.shape[1:]) for name in self.state_names if spec.trained and rows}
+
+    def state_format(self, spec: TensorSpec, name: str) -> Format:
+        return FP32
+
+    def slot(
+        self, spec: TensorSpec, weight: Tensor, grad: Tensor, storage: ParameterStorage, disk: ScratchFile | None = None
+    ) -> Slot:
+        """Allocates the state, and a master copy if the storage has one. Both start as zeros."""
+        assert storage.state
+        master = storage.master.zeros(weight.shape, weight.device, disk) if storage.master else weight
+        state = {
+            name: Storage(self.state_format(spec, name), storage.state.tier).zeros(shape, weight.device, disk)
+            for name, shape in self.state_shapes(spec, len(weight)).items()
+        }
+        return Slot(spec, weight, grad, master, state)
 
     def update(self, slots: Sequence[Slot], step: Step, chunk: int, fused: Collection[Kernel] = ()) -> None:
         """Takes one step on slots that lie in one tier."""

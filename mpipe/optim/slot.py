@@ -7,10 +7,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from mpipe.model import TensorSpec
-from mpipe.model.storage import ParameterStorage
-
-Shapes = Mapping[str, tuple[int, ...]]
-"""The shape of each tensor of state, by its name."""
 
 
 class Step(NamedTuple):
@@ -34,14 +30,6 @@ class Slot:
     master: Tensor
     """The most exact copy: `weight` itself, unless that is 16-bit and has an fp32 copy."""
     state: Mapping[str, Tensor]
-
-    @staticmethod
-    def around(spec: TensorSpec, weight: Tensor, grad: Tensor, shapes: Shapes, storage: ParameterStorage) -> "Slot":
-        """Allocates the state, and a master copy if the storage has one."""
-        assert storage.state
-        master = storage.master.zeros(weight.shape, weight.device).copy_(weight) if storage.master else weight
-        state = {name: storage.state.zeros(shape, weight.device) for name, shape in shapes.items()}
-        return Slot(spec, weight, grad, master, state)
 
     @property
     def has_master(self) -> bool:

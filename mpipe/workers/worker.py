@@ -16,6 +16,7 @@ from mpipe.workers.signals import StopRequest
 
 # Each machine may have its own devices and its own copy of the files.
 _LOCAL_SETTINGS = {"devices", "host_memory", "data", "tokenizer", "finetune_from_model", "plan", "save_dir"}
+_LOCAL_SETTINGS |= {"offload_dir", "offload_space"}
 
 
 @dataclass(frozen=True)

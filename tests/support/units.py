@@ -5,7 +5,6 @@ import torch
 from mpipe.data.batching.samples import Samples, TokenBatch
 from mpipe.model.storage import Format, Formats
 from mpipe.optim.rule import rule_for
-from mpipe.optim.slot import Slot
 from mpipe.runtime.stage import MicroBatchState
 
 
@@ -18,5 +17,6 @@ def micro_batch_state(tokens, length, samples, seed=0):
 
 
 def slot_around(spec, weight, grad, options, master_dtype):
-    shapes = rule_for(options).state_shapes(spec, len(weight))
-    return Slot.around(spec, weight, grad, shapes, formats(weight.dtype, master_dtype).storage(spec))
+    slot = rule_for(options).slot(spec, weight, grad, formats(weight.dtype, master_dtype).storage(spec))
+    slot.master.copy_(weight)
+    return slot

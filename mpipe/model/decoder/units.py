@@ -268,7 +268,8 @@ class Mlp(_HalfBlock):
     @classmethod
     def describe(cls, options: DecoderOptions, name: str) -> UnitSpec:
         inward = {"gate": 1, "up": 1} if options.activation == "swiglu" else {"up": 1}
-        return cls.describe_branch(options, name, "ffn", (inward, {"down": 1}), (options.mlp_bias, options.mlp_bias))
+        unit = cls.describe_branch(options, name, "ffn", (inward, {"down": 1}), (options.mlp_bias, options.mlp_bias))
+        return replace(unit, is_tokenwise=True)
 
     def mix(self, x: Tensor) -> Tensor:
         mixed = self.ops.activation(x.flatten(0, 1), self.optional("in_bias"), self.options.activation)

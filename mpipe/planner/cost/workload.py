@@ -69,12 +69,16 @@ class Workload:
 
     def tensor_bytes(self, spec: TensorSpec, rows: int, owned: int, formats: Formats, alignment: int = 1) -> StateBytes:
         """Returns what a rank stores for so many rows of a parameter, of which it updates `owned`."""
-        weight, gradient, master, state = formats.storage(spec)
+        weight, gradient, master, _ = formats.storage(spec)
+
+        def aligned(own: Format, elements: int) -> int:
+            return -(-own.nbytes(elements) // alignment) * alignment
 
         def size(storage: Storage | None, elements: int) -> int:
-            return -(-storage.format.nbytes(elements) // alignment) * alignment if storage else 0
+            return aligned(storage.format, elements) if storage else 0
 
-        kept = sum(size(state, math.prod(shape)) for shape in self.rule.state_shapes(spec, owned).values())
+        shapes = self.rule.state_shapes(spec, owned).items()
+        kept = sum(aligned(self.rule.state_format(spec, name), math.prod(shape)) for name, shape in shapes)
         elements = rows * spec.row_size
         return StateBytes(size(weight, elements), size(gradient, elements), kept + size(master, owned * spec.row_size))
 

@@ -66,8 +66,7 @@ class Parameters:
         for piece in pieces:
             if (spec := piece.spec).trained:
                 storage = self._formats.storage(spec, self._held[spec.name].place)
-                shapes = rule.state_shapes(spec, len(piece.rows))
-                self.slots[piece] = Slot.around(spec, self.weight(piece), self.gradient(piece), shapes, storage)
+                self.slots[piece] = rule.slot(spec, self.weight(piece), self.gradient(piece), storage)
 
     def slots_by_place(self) -> dict[Place, list[Slot]]:
         by_place = defaultdict(list)
