@@ -1,6 +1,7 @@
 """Every setting, in fairseq's groups and with fairseq's names and defaults."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -281,7 +282,7 @@ class Parallel(Group):
         "auto", "`auto`, `none` or `all`: which half-blocks run forward twice to save memory."
     )
     offload: Literal["auto", "none", "optimizer", "all"] = _setting(
-        "auto", "What goes to host RAM: `auto`, `none`, `optimizer` (its state) or `all` (weights and gradients too)."
+        "auto", "What leaves the device: `auto`, `none`, `optimizer` (its state) or `all` (weights and gradients too)."
     )
     offload_dir: Text | None = _setting(
         None, "A folder on a fast disk, for state that RAM cannot hold. Unset: the disk is never used."
@@ -295,6 +296,10 @@ class Parallel(Group):
         1, "Divided by `model_parallel_size`, multiplies the batches an update. Never binds the planner."
     )
     model_parallel_size: Count = _setting(1, "See `distributed_world_size`.")
+
+    @property
+    def disk_folder(self) -> Path | None:
+        return Path(self.offload_dir).expanduser() if self.offload_dir and self.offload != "none" else None
 
 
 class EvalLm(Group):

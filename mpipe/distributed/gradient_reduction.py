@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from mpipe.distributed.transport import Transfer, Transport
+from mpipe.hardware.disk import DiskTensor
+from mpipe.hardware.meter import on_host
 from mpipe.planner.ownership import Piece
 from mpipe.planner.routes import Ranks
 
@@ -147,16 +149,22 @@ def _fill_buckets(tensors: Sequence[Tensor], size: int) -> Iterator[list[Tensor]
 
 
 def _add(totals: list[Tensor], summands: Sequence[Tensor]) -> None:
-    torch._foreach_add_(totals, [summand.to(total.device) for total, summand in zip(totals, summands)])
+    if not any(isinstance(total, DiskTensor) for total in totals):
+        torch._foreach_add_(totals, [summand.to(total.device) for total, summand in zip(totals, summands)])
+        return
+    with on_host():
+        for total, summand in zip(totals, summands):
+            total.copy_(total.cpu().add_(summand.cpu()))
 
 
 def _copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copies in one kernel if it can. A streamed unit's tensors are on the host, and then it cannot."""
+    """Copies in one kernel if it can. A streamed unit's tensors are elsewhere, and then it cannot."""
     if len({tensor.device for tensor in (*destinations, *sources)}) == 1:
         torch._foreach_copy_(list(destinations), list(sources))
         return
-    for destination, source in zip(destinations, sources):
-        destination.copy_(source)
+    with on_host():
+        for destination, source in zip(destinations, sources):
+            destination.copy_(source)
 
 
 def _lay_out(scratch: Tensor, parts: Sequence[Tensor]) -> tuple[Tensor, tuple[Tensor, ...]]:

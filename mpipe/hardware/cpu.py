@@ -15,12 +15,14 @@ from mpipe.hardware.traits import cpu_traits
 
 # The rest is for what the meter cannot see: malloc's fragments, and buffers inside kernels.
 _USABLE_SHARE_OF_RAM = 0.9
+KEPT_BESIDE_A_DISK = 0.75
+"""A worker without a cap keeps this share of its memory if it has a disk. The rest is for loading and staging."""
 
 
 class CpuDevice(Device):
-    def __init__(self, spec: DeviceSpec, host_room: int | None = None) -> None:
+    def __init__(self, spec: DeviceSpec, host_room: int | None = None, has_disk: bool = False) -> None:
         """Takes as `host_room` what the `host_memory` setting leaves for tensors."""
-        self.spec, self._host_room = spec, host_room
+        self.spec, self._host_room, self._has_disk = spec, host_room, has_disk
         threads = torch.get_num_threads()
         self.name = f"CPU, {threads} thread{'s' if threads > 1 else ''}"
         self.torch_device, self.generator = torch.device("cpu"), torch.default_generator
@@ -32,7 +34,7 @@ class CpuDevice(Device):
 
     def free_bytes(self) -> int:
         room = host.available_memory() if self._host_room is None else self._host_room
-        return int(room * _USABLE_SHARE_OF_RAM)
+        return int(room * _USABLE_SHARE_OF_RAM * (KEPT_BESIDE_A_DISK if self._has_disk and not self.is_metered else 1))
 
     def restrict(self, allowance: int) -> int:
         self._meter.limit = allowance
@@ -48,6 +50,10 @@ class CpuDevice(Device):
     def is_metered(self) -> bool:
         return self.spec.cap is not None
 
+    @property
+    def can_offload(self) -> bool:
+        return self.is_metered or self._has_disk
+
     def allocated_bytes(self) -> int:
         return self._meter.allocated
 
@@ -62,6 +68,10 @@ class CpuDevice(Device):
         for destination, source in copies:
             destination.copy_(source)
         return True
+
+    def copy_from_another_thread(self, copies: Copies, after: float) -> None:
+        for destination, source in copies:
+            destination.copy_(source)
 
     def mark_time(self) -> float:
         return time.perf_counter()

@@ -29,7 +29,7 @@ class CudaDevice(Device):
         self._check_build(capability)
         self.build = f"{torch.__version__}, CUDA {torch.version.cuda}, compute capability {capability}"
         self.generator = torch.cuda.default_generators[spec.index]
-        self._copy_stream = torch.cuda.Stream(self.torch_device)
+        self._copy_stream, self._other_threads_stream = (torch.cuda.Stream(self.torch_device) for _ in range(2))
         self.traits = card_traits(capability, capability >= (8, 0) or self._has_fast_fp16())
 
     def _check_build(self, capability: Capability) -> None:
@@ -109,6 +109,14 @@ class CudaDevice(Device):
 
     def wait_for_copies(self, event: torch.cuda.Event) -> None:
         event.synchronize()
+
+    def copy_from_another_thread(self, copies: Copies, after: torch.cuda.Event) -> None:
+        self.bind_thread()
+        self._other_threads_stream.wait_event(after)
+        with torch.cuda.stream(self._other_threads_stream):
+            for destination, source in copies:
+                destination.copy_(source, non_blocking=True)
+        self._other_threads_stream.synchronize()
 
     def mark_time(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)

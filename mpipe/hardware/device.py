@@ -3,7 +3,7 @@
 import mmap
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +20,16 @@ CopyEvent = Any
 """These two are a card's events, and whatever the CPU has in their place."""
 Copies = list[tuple[Tensor, Tensor]]
 """Each a destination and a source."""
+
+
+class Copier(Protocol):
+    """Makes copies beside compute, as a device does."""
+
+    def start_copies(self, copies: Copies) -> CopyEvent: ...
+
+    def compute_after(self, event: CopyEvent) -> None: ...
+
+    def wait_for_copies(self, event: CopyEvent) -> None: ...
 
 
 class Device(ABC):
@@ -75,8 +85,8 @@ class Device(ABC):
 
     @property
     def can_offload(self) -> bool:
-        """Whether host RAM is another place than its own memory."""
-        return self.is_metered
+        """Whether there is another place than its own memory."""
+        return True
 
     def pinned(self, elements: int, dtype: torch.dtype) -> Tensor:
         """Returns zeros in host RAM that the device can copy from and to while it computes.
@@ -106,6 +116,10 @@ class Device(ABC):
     def wait_for_copies(self, event: CopyEvent) -> None:
         """Makes this thread wait for them."""
         assert event is not None
+
+    @abstractmethod
+    def copy_from_another_thread(self, copies: Copies, after: TimeMark) -> None:
+        """Waits for the work before a mark, but for none after it, and then for these copies."""
 
     @abstractmethod
     def mark_time(self) -> TimeMark:

@@ -72,7 +72,7 @@ def _uncap(index: int, fraction: float) -> None:
             torch.cuda.set_per_process_memory_fraction(fraction, index)
 
 
-def open_device(spec: DeviceSpec, workers: int, host_memory: int | None) -> Device:
+def open_device(spec: DeviceSpec, workers: int, host_memory: int | None, has_disk: bool = False) -> Device:
     if spec.kind == "cuda":
         # cuDNN's attention builds a plan for each new shape, so it runs only where `ops` asks for it.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -80,4 +80,4 @@ def open_device(spec: DeviceSpec, workers: int, host_memory: int | None) -> Devi
     # oneDNN keeps half a MiB for each shape of product, outside any budget, and batches may have a thousand shapes.
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "64")
-    return CpuDevice(spec, None if host_memory is None else host_memory - workers * host.resident_bytes())
+    return CpuDevice(spec, None if host_memory is None else host_memory - workers * host.resident_bytes(), has_disk)

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from mpipe.utils.sizes import MIB, format_bytes
 
 PAGE_CACHE_BYTES = 32 * MIB
 """A file's pages are written out and dropped each time that so much has passed through them."""
-_ALIGNMENT = 64
+_ALIGNMENT, _CONVERTED_BYTES = 64, 16 * MIB
 # The rest is left for the system and for other programs.
 _USABLE_SHARE_OF_DISK = 0.9
 _aten = torch.ops.aten
@@ -29,6 +30,12 @@ def usable_bytes(folder: Path) -> int:
     path = folder.resolve()
     free = shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
     return int(_USABLE_SHARE_OF_DISK * free)
+
+
+def is_in_ram(folder: Path) -> bool:
+    mounts = [each for each in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(each.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype in ("tmpfs", "ramfs")
 
 
 class ScratchFile:
@@ -134,8 +141,9 @@ class DiskTensor(Tensor):
         if func is _aten._to_copy.default:
             return first._read().to(kwargs["device"], kwargs.get("dtype"))
         if func is _aten.copy_.default and isinstance(first, DiskTensor):
-            first.file.write(first._offset, args[1].cpu().to(first.dtype).expand(first.shape).contiguous())
-            return first
+            return first._write(args[1])
+        if func is _aten.zero_.default:
+            return first._write(torch.zeros((), dtype=first.dtype))
         if func is _aten.copy_.default:
             source = args[1]
             if first.is_cpu and first.is_contiguous() and (first.dtype, first.shape) == (source.dtype, source.shape):
@@ -148,6 +156,14 @@ class DiskTensor(Tensor):
     def _offset(self) -> int:
         assert self.is_contiguous()
         return int(self.storage_offset()) * self.dtype.itemsize
+
+    def _write(self, values: Tensor) -> "DiskTensor":
+        """Takes a few rows at a time, since converting them makes a copy."""
+        rows, offset = max(_CONVERTED_BYTES * len(self) // max(self.nbytes, 1), 1), self._offset
+        for block in values.expand(self.shape).split(rows):
+            self.file.write(offset, block.to("cpu", self.dtype).contiguous())
+            offset += block.numel() * self.itemsize
+        return self
 
     def _read(self) -> Tensor:
         values = torch.empty(self.shape, dtype=self.dtype)

@@ -22,6 +22,24 @@ def with_adafactor(settings: Settings) -> Words:
     return [] if settings.optimizer.name == "adafactor" else ["optimizer=adafactor"]
 
 
+def with_eight_bits(settings: Settings) -> Words:
+    can_narrow = settings.optimizer.name in ("adam", "adamw") and settings.optimizer.optimizer_bits == 32
+    return ["optimizer_bits=8"] if can_narrow else []
+
+
+def with_disk(settings: Settings) -> Words:
+    """Returns a folder that is at hand. Any other on a fast disk does as well."""
+    return [] if settings.parallel.offload_dir else ["offload_dir=offload"]
+
+
+def same_run(settings: Settings) -> Remedies:
+    """Yields the remedies that suit any model, and with which a run can resume."""
+    unbind, eight_bits, disk = unbound(settings), with_eight_bits(settings), with_disk(settings)
+    yield [eight_bits, unbind + eight_bits] if eight_bits else []
+    yield [disk, unbind + disk, unbind + disk + eight_bits] if disk else []
+    yield [[*unbind, "offload_space=null"]] if settings.parallel.offload_space else []
+
+
 def narrower(settings: Settings) -> Words:
     """Returns the changes to 16-bit formats that are still to be made."""
     needed = {
@@ -40,11 +58,14 @@ def another_run(
     length, narrow = settings.task.tokens_per_sample, narrower(settings)
     lengths = [[f"tokens_per_sample={length >> n}"] for n in range(1, 16) if longest > length >> n >= _SHORTEST_SAMPLE]
     lora = ["lora_rank=8"] if is_pretrained and not architecture.lora else []
+    nf4 = [*lora, "quantize=nf4"] if is_pretrained and settings.model.quantize == "none" else []
+    for change in (with_eight_bits(settings), with_disk(settings)):
+        yield [narrow + change, unbind + narrow + change] if change else []
     yield lengths[:2]
-    for change in (adafactor, lora):
+    for change in (adafactor, lora, nf4):
         yield [change, narrow + change, unbind + narrow + change] if change else []
     yield more_ram
-    for change in ([], adafactor, lora):
+    for change in ([], adafactor, lora, nf4):
         yield [unbind + narrow + change + words for words in lengths]
     if not is_pretrained:
         fewer = sorted({max(architecture.layers * n // 8, 1) for n in range(8)} - {architecture.layers}, reverse=True)

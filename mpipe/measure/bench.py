@@ -39,9 +39,10 @@ def measure_passes(
     make_input: Callable[[], Value | None],
     defers: bool = False,
     on_output: Callable[[Value], object] = id,
+    mlp_chunk: int | None = None,
 ) -> Reading:
     """Runs one micro-batch through any unit, forward and backward."""
-    runner, state = StageRunner([unit], frozenset(), device), MicroBatchState(micro_batch)
+    runner, state = StageRunner([unit], frozenset(), device, mlp_chunk=mlp_chunk), MicroBatchState(micro_batch)
     before = device.allocated_bytes()
 
     def watched(work: Callable[[], None]) -> tuple[tuple[TimeMark, TimeMark], int]:
@@ -82,9 +83,10 @@ class UnitBench:
     """A share of the unit that stands for a cost key, with random weights and inputs."""
 
     def __init__(
-        self, device: Device, workload: Workload, precision: Precision, key: CostKey, width: int, loss_chunk: int = 0
+        self, device: Device, workload: Workload, precision: Precision, key: CostKey, width: int, chunk: int = 0
     ) -> None:
         self._device, self._workload, self._dtype, model = device, workload, DTYPES[precision], workload.model
+        loss_chunk, self._mlp_chunk = (chunk, 0) if model.examples[key].chunks_loss else (0, chunk)
         share, kernels = Share(range(width), range(width), range(width)), device.traits.kernels(precision, loss_chunk)
         self._unit = model.build_unit(model.examples[key].name, share, kernels, ParallelGroup())
         model.share_tables([self._unit], workload.tokens_per_sample, device.torch_device)
@@ -121,7 +123,7 @@ class UnitBench:
                 return _random((width,), self._dtype, self._device).repeat(*batch.shape, 1)
             return _random((*batch.shape, width), self._dtype, self._device) if width else None
 
-        return measure_passes(self._unit, self._device, micro_batch, make_input, defers)
+        return measure_passes(self._unit, self._device, micro_batch, make_input, defers, mlp_chunk=self._mlp_chunk)
 
 
 class StepBench:

@@ -13,7 +13,8 @@ from mpipe.hardware.cards import CARDS, Card
 from mpipe.hardware.kernels import TRITON_KERNELS, Kernel
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import LATE_DRIVER_BYTES, Traits, card_budget, card_traits, choose_precisions
-from mpipe.measure.probes import deferrable, micro_batch_sizes, plan_probes, widths
+from mpipe.measure.disks import estimated_disk
+from mpipe.measure.probes import chunked_probes, deferrable, micro_batch_sizes, plan_probes, widths
 from mpipe.measure.trace import Call, Tracer, Work
 from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload
@@ -95,17 +96,19 @@ class Catalogue:
         self._deferring: set[Probe] = set()
         self._tracers: dict[object, Tracer] = {}
         self._host_memory = settings.parallel.host_memory or host.available_memory()
+        self._disk = estimated_disk(settings.parallel)
 
     def outline(self) -> Profile:
         devices = list(map(self._outline, range(len(self._cards))))
         links = {pair: self._link(*pair) for pair in combinations(range(len(devices)), 2)}
-        return Profile(devices, links, True, {device.machine: self._host_memory for device in devices})
+        memory = {device.machine: self._host_memory for device in devices}
+        return Profile(devices, links, True, memory, dict.fromkeys(memory, self._disk) if self._disk else {})
 
     def survey(self, workload: Workload, group_size: int) -> Profile:
         sizes = micro_batch_sizes(workload, _MOST_TOKENS)
         shares = [(key, width) for key in workload.model.examples for width in widths(workload.model, key, group_size)]
         probes = {Probe(key, size, width) for key, width in shares for size in sizes}
-        self._probes |= probes
+        self._probes |= probes | chunked_probes(workload, group_size)
         self._deferring |= deferrable(probes if len(self._cards) > 1 else (), workload.model)
         return self._profile(workload)
 

@@ -9,6 +9,7 @@ from mpipe.distributed.transport import Transport
 from mpipe.hardware import host
 from mpipe.hardware.host import share_of_memory
 from mpipe.hardware.traits import choose_precisions
+from mpipe.measure.disks import measured_disk
 from mpipe.measure.kernel_trials import choose_on_every_rank
 from mpipe.measure.links import measure_links
 from mpipe.measure.pooling import pool_timings
@@ -43,6 +44,8 @@ class LiveDevices:
         device.release_cache()
         # Links first: NCCL takes its buffers on first use, outside torch's allocator.
         self.links = measure_links(world, transport, device)
+        own = world.once_per_machine(partial(measured_disk, settings.parallel))
+        self._disks = {machine: disk for machine, disk in world.gather((world.rank_info.machine, own)) if disk}
         self._ceiling = 2**62
         self._take_budgets()
         self._profilers: dict[Workload, Profiler] = {}
@@ -60,7 +63,7 @@ class LiveDevices:
         for each, available, limit in zip(devices, free, limits):
             running = sum(other.process_bytes for other in devices if other.machine == each.machine)
             host_memory[each.machine] = limit or running + int(_USABLE_SHARE_OF_RAM * available)
-        return Profile(devices, self.links, host_memory=host_memory)
+        return Profile(devices, self.links, host_memory=host_memory, disks=self._disks)
 
     def survey(self, workload: Workload, group_size: int) -> Profile:
         self._profiler(workload).survey(group_size, len(self.labels) > 1 and self._options.stages != 1)

@@ -29,10 +29,18 @@ def widths(model: Model, key: CostKey, group_size: int) -> list[int]:
     return sorted(parts, reverse=True)
 
 
+def chunked_probes(workload: Workload, group_size: int) -> set[Probe]:
+    """Returns those of the MLPs in chunks. One long sample is as much as such a plan takes at a time."""
+    if not (chunk := workload.mlp_chunk):
+        return set()
+    keys = (key for key, unit in workload.model.examples.items() if unit.is_tokenwise)
+    return {Probe(key, 1, width, chunk) for key in keys for width in widths(workload.model, key, group_size)}
+
+
 def deferrable(probes: Iterable[Probe], model: Model) -> set[Probe]:
     """Returns those on which the search may defer weight gradients, which it does only on whole units."""
     able = {key: len(model.whole.along(unit.axis)) for key, unit in model.examples.items() if unit.can_defer}
-    return {probe for probe in probes if able.get(probe.key) == probe.width}
+    return {probe for probe in probes if able.get(probe.key) == probe.width and not probe.chunk}
 
 
 def plan_probes(plan: Plan, model: Model, rank: int, deferring: bool = False) -> set[Probe]:
@@ -42,5 +50,5 @@ def plan_probes(plan: Plan, model: Model, rank: int, deferring: bool = False) ->
         for replica, stage, shard in plan.placements()
         if shard.rank == rank
         for unit in map(model.units.__getitem__, stage.units)
-        if not deferring or (stage.deferred and unit.can_defer)
+        if not deferring or (stage.deferred and unit.can_defer and not shard.chunks(unit))
     }

@@ -14,7 +14,7 @@ import torch
 from mpipe.config.settings import Precision
 from mpipe.hardware.device import Device
 from mpipe.measure.bench import StepBench, UnitBench, copy_rate
-from mpipe.measure.probes import deferrable, micro_batch_sizes, widths
+from mpipe.measure.probes import chunked_probes, deferrable, micro_batch_sizes, widths
 from mpipe.model import CostKey
 from mpipe.model.storage import Place
 from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Probe, UnitCost
@@ -73,6 +73,7 @@ class Profiler:
                     self._measure(key, width, sizes[: reached or 1], stop_early=False)
                 else:
                     reached = max(reached, self._measure(key, width, sizes, stop_early=True))
+        self.measure(chunked_probes(self._workload, group_size))
         self._retime()
         self.measure_deferrals(deferrable(self._costs, model) if may_pipeline else ())
 
@@ -91,7 +92,7 @@ class Profiler:
             for _ in range(_MOST_RETIMINGS):
                 if (start := time.monotonic()) + round_seconds > deadline:
                     break
-                for unit, probes in groupby(seconds, lambda probe: (probe.key, probe.width, probe.loss_chunk)):
+                for unit, probes in groupby(seconds, lambda probe: (probe.key, probe.width, probe.chunk)):
                     bench = UnitBench(self._device, workload, self._precision, *unit)
                     for probe in probes:
                         seconds[probe].append(bench.run(probe.micro_batch_size).seconds(self._device))
@@ -105,8 +106,8 @@ class Profiler:
             self._costs[probe] = self._costs[probe]._replace(forward_seconds=forward, backward_seconds=backward)
 
     def measure(self, probes: Iterable[Probe]) -> None:
-        for key, size, width, loss_chunk in sorted(set(probes) - self._tried):
-            self._measure(key, width, [size], stop_early=False, loss_chunk=loss_chunk)
+        for key, size, width, chunk in sorted(set(probes) - self._tried):
+            self._measure(key, width, [size], stop_early=False, chunk=chunk)
 
     def measure_deferrals(self, probes: Iterable[Probe]) -> None:
         """Measures deferring on those of the probes whose costs are known."""
@@ -142,15 +143,15 @@ class Profiler:
             deferrals=dict(self._deferrals),
         )
 
-    def _measure(self, key: CostKey, width: int, sizes: list[int], stop_early: bool, loss_chunk: int = 0) -> int:
+    def _measure(self, key: CostKey, width: int, sizes: list[int], stop_early: bool, chunk: int = 0) -> int:
         """Returns how many of the sizes it measured."""
         measured = 0
         try:
-            self._tried.add(Probe(key, sizes[0], width, loss_chunk))
+            self._tried.add(Probe(key, sizes[0], width, chunk))
             with self._device.metering():
-                bench = UnitBench(self._device, self._workload, self._precision, key, width, loss_chunk)
+                bench = UnitBench(self._device, self._workload, self._precision, key, width, chunk)
             for size in sizes:
-                self._tried.add(probe := Probe(key, size, width, loss_chunk))
+                self._tried.add(probe := Probe(key, size, width, chunk))
                 cost = self._costs[probe] = self._cost(bench, size)
                 measured += 1
                 is_large = size * self._workload.tokens_per_sample >= _SATURATED_TOKENS

@@ -73,7 +73,7 @@ class Tracer:
             device, counter = self._device, self._device.counter
             # `on_host` keeps the fake tensors from the budget of a CPU worker that is tracing.
             with on_host(), FakeTensorMode(allow_non_fake_inputs=True), counter.counting(), device.enforcing():
-                bench = UnitBench(device, self._workload, self._precision, probe.key, probe.width, probe.loss_chunk)
+                bench = UnitBench(device, self._workload, self._precision, probe.key, probe.width, probe.chunk)
                 try:
                     reading = bench.run(probe.micro_batch_size, defers)
                 except (DataDependentOutputException, DynamicOutputShapeException):

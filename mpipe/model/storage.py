@@ -11,6 +11,7 @@ from torch import Tensor
 from mpipe.hardware.disk import ScratchFile
 from mpipe.hardware.meter import on_host
 from mpipe.model.spec import TensorSpec
+from mpipe.utils.sizes import MIB
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,20 @@ class Tiers(NamedTuple):
     optimizer: Tier
 
 
-Place = Literal["resident", "optimizer", "streamed"]
+Place = Literal["resident", "optimizer", "streamed", "disk_optimizer", "streamed_disk_optimizer", "disk"]
 TIERS: dict[Place, Tiers] = {
     "resident": Tiers(DEVICE, DEVICE),
     "optimizer": Tiers(DEVICE, HOST),
     "streamed": Tiers(HOST, HOST),
+    "disk_optimizer": Tiers(DEVICE, DISK),
+    "streamed_disk_optimizer": Tiers(HOST, DISK),
+    "disk": Tiers(DISK, DISK),
 }
+PLACES = {tiers: place for place, tiers in TIERS.items()}
+STAGED = [place for place, tiers in TIERS.items() if tiers.optimizer is DISK or tiers.weights is not tiers.optimizer]
+"""The host updates these through staging buffers."""
+BOUNCE_BYTES = 8 * MIB
+"""Weights and gradients pass between the disk and the device through a pinned buffer of at most this size."""
 PREFETCH_BUFFERS = 2
 """Streamed units take turns in so many buffers on the device."""
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mpipe.model import Share
-from mpipe.model.storage import Place
+from mpipe.model import Share, UnitSpec
+from mpipe.model.storage import DEVICE, DISK, HOST, PLACES, Place, Tiers
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,11 @@ class Shard:
     share: Share
     loss_chunk: int | None = None
     """The tokens whose logits exist at once, if it has the head. None: the device's least."""
+    mlp_chunk: int | None = None
+    """If set, its MLPs take so many tokens at a time, and are all recomputed."""
+
+    def chunks(self, unit: UnitSpec) -> bool:
+        return bool(self.mlp_chunk) and unit.is_tokenwise
 
 
 DeviceGroup = tuple[Shard, ...]
@@ -30,12 +35,29 @@ class Residency(NamedTuple):
     """Their optimizer state is in host RAM."""
     streamed: frozenset[str] = frozenset()
     """So are their weights and gradients."""
+    disk_optimizer: frozenset[str] = frozenset()
+    """Those of the two kinds above whose optimizer state is on the disk instead."""
+    disk_weights: frozenset[str] = frozenset()
+    """Those that are streamed from the disk, which has their optimizer state too."""
 
     def of(self, unit: str) -> Place:
-        return "streamed" if unit in self.streamed else "optimizer" if unit in self.optimizer else "resident"
+        if unit in self.disk_weights:
+            return "disk"
+        if unit not in self.streamed and unit not in self.optimizer:
+            return "resident"
+        return PLACES[Tiers(HOST if unit in self.streamed else DEVICE, DISK if unit in self.disk_optimizer else HOST)]
+
+    @property
+    def uses_disk(self) -> bool:
+        return bool(self.disk_optimizer or self.disk_weights)
 
 
 RESIDENT = Residency()
+
+
+def can_offload_input(unit: UnitSpec) -> bool:
+    """Returns whether, once it is recomputed, it keeps one tensor of hidden states and nothing else."""
+    return unit.can_recompute and unit.runs_backward and unit.input.width > 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +71,15 @@ class Stage:
     """One for each shard, or none if all is resident."""
     deferred: int = 0
     """The most micro-batches whose weight gradients wait, after their backward pass has gone on to earlier stages."""
+    offloaded_inputs: frozenset[str] = frozenset()
+    """Recomputed units whose inputs wait in host RAM for the backward pass."""
+
+    def recomputes(self, unit: UnitSpec) -> bool:
+        return unit.name in self.recompute or self.shards[0].chunks(unit)
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.residencies or self.offloaded_inputs)
 
     def residency(self, shard: Shard) -> Residency:
         return self.residencies[self.shards.index(shard)] if self.residencies else RESIDENT
@@ -121,6 +152,10 @@ class Plan:
     @property
     def streams(self) -> bool:
         return any(stage.residency(shard).streamed for _, stage, shard in self.placements())
+
+    @property
+    def uses_disk(self) -> bool:
+        return any(stage.residency(shard).uses_disk for _, stage, shard in self.placements())
 
     def split(self, samples: int) -> list[int]:
         """Returns how many of an update's samples each replica takes."""

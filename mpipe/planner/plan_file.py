@@ -1,7 +1,7 @@
 """`plan.yaml`: a plan with its predictions. Reading it back ignores the predictions and checks the rest."""
 
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -11,14 +11,22 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from mpipe.errors import UserError, did_you_mean, first_problem
 from mpipe.model import Model, Share
 from mpipe.planner.cost.predict import Forecast
-from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage
+from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage, can_offload_input
 from mpipe.utils.files import read_yaml
 
-FORMAT_VERSION = 2
-"""Version 1 has no `loss_chunk` and no `kernels`, and is read as it is."""
+FORMAT_VERSION = 3
+"""Each version only adds keys, so the earlier ones are read as they are."""
 _AXES = ("heads", "ffn", "vocab")
 """A file has these names for the fields of a `Share`."""
-_UNIT_LISTS = ("units", "recompute", "offload_optimizer", "stream")
+_UNIT_LISTS = (
+    "units",
+    "recompute",
+    "offload_activations",
+    "offload_optimizer",
+    "stream",
+    "disk_optimizer",
+    "disk_weights",
+)
 _Range = tuple[NonNegativeInt, NonNegativeInt]
 
 
@@ -40,12 +48,16 @@ class _ShareEntry(_Entry):
 
 
 class _RankEntry(_Entry):
-    ignored = "name precision kernels budget_bytes peak_bytes offloaded_bytes memory busy"
+    ignored = "name precision kernels budget_bytes peak_bytes offloaded_bytes disk_bytes memory busy"
     device: str | None = None
     units: list[str] | None = None
     recompute: list[str] | None = None
     offload_optimizer: list[str] | None = None
     stream: list[str] | None = None
+    disk_optimizer: list[str] | None = None
+    disk_weights: list[str] | None = None
+    offload_activations: list[str] | None = None
+    mlp_chunk: PositiveInt | None = None
     deferred: NonNegativeInt = 0
     loss_chunk: PositiveInt | None = None
     replica: NonNegativeInt = 0
@@ -62,7 +74,7 @@ class _ReplicaEntry(_Entry):
 
 class _Document(_Entry):
     ignored = "fits estimated implementation parameters tokens_per_second seconds_per_update host_bytes"
-    ignored += " longest_tokens_per_sample"
+    ignored += " disk_bytes terabytes_written_per_day longest_tokens_per_sample"
     format_version: PositiveInt = FORMAT_VERSION
     replicas: list[_ReplicaEntry] | None = None
     ranks: Annotated[list[_RankEntry], Field(min_length=1)]
@@ -79,6 +91,7 @@ def to_document(forecast: Forecast) -> dict[str, Any]:
             "budget_bytes": device.budget_bytes,
             "peak_bytes": predicted.peak_bytes,
             "offloaded_bytes": predicted.offloaded_bytes,
+            "disk_bytes": predicted.disk_bytes,
             "memory": predicted.memory._asdict(),
             "busy": round(predicted.busy, 3),
             **{key: [] for key in _UNIT_LISTS},
@@ -91,7 +104,10 @@ def to_document(forecast: Forecast) -> dict[str, Any]:
         entry["deferred"] = stage.deferred
         if shard.loss_chunk:
             entry["loss_chunk"] = shard.loss_chunk
-        for key, chosen in zip(_UNIT_LISTS, (stage.units, stage.recompute, *stage.residency(shard))):
+        if shard.mlp_chunk:
+            entry["mlp_chunk"] = shard.mlp_chunk
+        recomputed = [unit for unit in stage.units if stage.recomputes(costs.model.units[unit])]
+        for key, chosen in zip(_UNIT_LISTS, (stage.units, recomputed, stage.offloaded_inputs, *stage.residency(shard))):
             entry[key] += [unit for unit in stage.units if unit in chosen]
         if len(plan.replicas) > 1:
             entry["replica"] = plan.replicas.index(replica)
@@ -106,6 +122,8 @@ def to_document(forecast: Forecast) -> dict[str, Any]:
         "tokens_per_second": forecast.tokens_per_second,
         "seconds_per_update": forecast.seconds_per_update,
         "host_bytes": forecast.host_bytes,
+        "disk_bytes": forecast.disk_bytes,
+        "terabytes_written_per_day": forecast.terabytes_written_per_day,
         "replicas": [{key: getattr(replica, key) for key in _ReplicaEntry.model_fields} for replica in plan.replicas],
         "ranks": ranks,
     }
@@ -170,10 +188,11 @@ def _stages(members: dict[int, _RankEntry], model: Model) -> tuple[Stage, ...]:
             if rank in holders[unit]:
                 raise ValueError(f"rank {rank} lists {unit} twice")
             holders[unit].append(rank)
-        for unit in [*(entry.offload_optimizer or ()), *(entry.stream or ())]:
+        for unit in chain(*(getattr(entry, key) or () for key in _UNIT_LISTS[2:])):
             if unit not in (entry.units or ()):
                 raise ValueError(f"rank {rank} offloads {unit}, which is not among its units")
-        if ends := [unit for unit in entry.stream or () if not model.units[unit].can_stream]:
+        streamed = [*(entry.stream or ()), *(entry.disk_weights or ())]
+        if ends := [unit for unit in streamed if not model.units[unit].can_stream]:
             raise ValueError(
                 f"{ends[0]} cannot be streamed, only attn and mlp units, and layers with no buffers or shared weights"
             )
@@ -188,9 +207,16 @@ def _stages(members: dict[int, _RankEntry], model: Model) -> tuple[Stage, ...]:
         shards = _shards(units[0], {rank: members[rank] for rank in ranks}, model)
         places = tuple(_residency(members[rank], frozenset(units)) for rank in ranks)
         deferred = max(members[rank].deferred for rank in ranks)
+        inputs = frozenset(unit for rank in ranks for unit in members[rank].offload_activations or () if unit in units)
         stage = Stage(
-            units, shards, frozenset(recompute & set(units)), places if any(map(any, places)) else (), deferred
+            units, shards, frozenset(recompute & set(units)), places if any(map(any, places)) else (), deferred, inputs
         )
+        for unit in map(model.units.__getitem__, sorted(inputs)):
+            if not (can_offload_input(unit) and stage.recomputes(unit)):
+                raise ValueError(
+                    f"offload_activations lists {unit.name}, and is only for recomputed parts of a language model's "
+                    "blocks that have a backward pass"
+                )
         for earlier in stages:
             if set(earlier.ranks) & set(ranks) and earlier.ranks != stage.ranks:
                 raise ValueError(f"{earlier.units[0]} and {units[0]} share some of their ranks but not all")
@@ -199,8 +225,11 @@ def _stages(members: dict[int, _RankEntry], model: Model) -> tuple[Stage, ...]:
 
 
 def _residency(entry: _RankEntry, units: frozenset[str]) -> Residency:
-    streamed = units.intersection(entry.stream or ())
-    return Residency(units.intersection(entry.offload_optimizer or ()) - streamed, streamed)
+    """A unit that is listed for the disk is offloaded, whether or not the lists for that say so."""
+    lists = (entry.offload_optimizer, entry.stream, entry.disk_optimizer, entry.disk_weights)
+    optimizer, streamed, disk_optimizer, disk_weights = (units.intersection(each or ()) for each in lists)
+    streamed |= disk_weights
+    return Residency((optimizer | disk_optimizer) - streamed, streamed, disk_optimizer - disk_weights, disk_weights)
 
 
 def _shards(unit: str, holders: dict[int, _RankEntry], model: Model) -> tuple[Shard, ...]:
@@ -208,9 +237,12 @@ def _shards(unit: str, holders: dict[int, _RankEntry], model: Model) -> tuple[Sh
     if len(holders) > 1 and not all(entry.share for entry in holders.values()):
         raise ValueError(f"there is an overlap: ranks {ranks} all have {unit}, without a share each")
     # The ranks of a stage all-reduce once for each chunk, so one size holds for them all.
-    chunk = min((entry.loss_chunk for entry in holders.values() if entry.loss_chunk), default=None)
+    sizes = zip(*((entry.loss_chunk, entry.mlp_chunk) for entry in holders.values()))
+    chunks = [min(filter(None, each), default=None) for each in sizes]
+    if chunks[1] and not any(each.is_tokenwise for each in model.examples.values()):
+        raise ValueError("mlp_chunk is only for the built-in decoder, whose MLPs are units of their own")
     shards = tuple(
-        Shard(rank, Share(*(range(*getattr(entry.share, axis)) for axis in _AXES)) if entry.share else whole, chunk)
+        Shard(rank, Share(*(range(*getattr(entry.share, axis)) for axis in _AXES)) if entry.share else whole, *chunks)
         for rank, entry in holders.items()
     )
     for axis, everything, *held in zip(_AXES, whole, *(shard.share for shard in shards)):

@@ -164,7 +164,10 @@ def _objection(plan: Plan, job: Job, bindings: Bindings, outline: Profile) -> st
     if not obeys(plan, bindings, job.architecture):
         return "disagrees with stages, tensor_parallel, replicas, recompute or offload. Set those to auto."
     for rank, device in enumerate(outline.devices):
-        if any(plan.residency(rank)) and not device.host:
+        if plan.residency(rank).uses_disk and device.machine not in outline.disks:
+            return f"puts state of rank {rank} on the disk. Say where, with offload_dir=FOLDER."
+        own = (stage for _, stage, shard in plan.placements() if shard.rank == rank and stage.offloaded_inputs)
+        if (any(plan.residency(rank)) or any(own)) and not device.host:
             return f"offloads on rank {rank}, but {device.label} has no memory apart from the host's. Give it a cap."
     is_split = any(len(stage.shards) > 1 for _, stage, _ in plan.placements())
     if job.workload.keeps_matrices_whole and (is_split or sum(each.state_share > 0 for each in plan.replicas) > 1):
@@ -176,6 +179,8 @@ def _objection(plan: Plan, job: Job, bindings: Bindings, outline: Profile) -> st
 def _overflow(planned: Forecast) -> str:
     if shortfall := planned.host_shortfall:
         return f"it offloads {format_bytes(shortfall)} more than host_memory has room for"
+    if shortfall := planned.disk_shortfall:
+        return f"it puts {format_bytes(shortfall)} more on the disk than offload_dir and offload_space have room for"
     rank, worst = max(enumerate(planned.ranks), key=lambda pair: pair[1].peak_bytes - pair[1].budget_bytes)
     label = planned.costs.profile.devices[rank].label
     need, budget = format_bytes(worst.peak_bytes), format_bytes(worst.budget_bytes)

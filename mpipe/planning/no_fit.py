@@ -8,13 +8,13 @@ from mpipe.hardware import host
 from mpipe.hardware.specs import parse_devices
 from mpipe.hardware.traits import Traits
 from mpipe.jobs.job import Job
-from mpipe.jobs.remedies import Words, unbound
+from mpipe.jobs.remedies import Words, same_run, unbound
 from mpipe.planner.cost.profile import Profile
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planning.what_if import WhatIf, capacity, least_state, narrow_down
 from mpipe.utils.sizes import GIB, MIB, format_bytes
 
-_MOST_SUGGESTIONS = 4
+_MOST_SUGGESTIONS = 6
 
 
 class NoFitError(SharedError):
@@ -32,7 +32,8 @@ def explain_no_fit(job: Job, outline: Profile, traits: Sequence[Traits]) -> tupl
     more_ram = [[_host_memory_word(enough_ram)]] if enough_ram and can_have else []
     suggestions: list[Words] = []
     unbind = unbound(job.recipe.settings)
-    for candidates in ([*([word] for word in unbind), *([unbind] if unbind[1:] else [])], *job.remedies(more_ram)):
+    unbindings, own = [*([word] for word in unbind), *([unbind] if unbind[1:] else [])], job.remedies(more_ram)
+    for candidates in (unbindings, next(own), *same_run(job.recipe.settings), *own):
         fresh = (words for words in candidates if words and not any(set(known) <= set(words) for known in suggestions))
         if len(suggestions) < _MOST_SUGGESTIONS and (words := next(filter(what_if.fits, fresh), None)):
             suggestions.append(words)
@@ -45,12 +46,13 @@ def explain_no_fit(job: Job, outline: Profile, traits: Sequence[Traits]) -> tupl
 def _needs(job: Job, outline: Profile, what_if: WhatIf, enough_ram: int | None) -> str:
     workload, devices = job.workload, outline.devices
     state = least_state(workload, [device.precision for device in devices])
-    on_devices, on_host = capacity(outline, workload, Bindings.of(job.recipe.settings))
+    on_devices, on_host, on_disk = capacity(outline, workload, Bindings.of(job.recipe.settings))
     parts = [
         f"{format_bytes(size)} for {name}" for size, name in zip(state, ("weights", "gradients", "optimizer state"))
     ]
     shares = ", ".join(dict.fromkeys(f"{device.label}: {format_bytes(device.budget_bytes)}" for device in devices))
     offload = f", and {format_bytes(on_host)} of host RAM is left to offload to" if on_host else ""
+    offload += f", with {format_bytes(on_disk)} in offload_dir" if on_disk else ""
     text = (
         f"Its {workload.model.count_parameters():,} parameters need {parts[0]}, {parts[1]} and {parts[2]}. "
         f"The devices have {format_bytes(on_devices)} ({shares}){offload}. "
@@ -58,8 +60,8 @@ def _needs(job: Job, outline: Profile, what_if: WhatIf, enough_ram: int | None) 
     if enough_ram:
         missing = max(enough_ram - min(outline.host_memory.values()), MIB)
         text += f"With activations that is {format_bytes(missing)} short: it takes {format_bytes(enough_ram)} of RAM."
-    elif sum(state) > on_devices + on_host:
-        text += f"That is {format_bytes(sum(state) - on_devices - on_host)} short, before any activations."
+    elif sum(state) > on_devices + on_host + on_disk:
+        text += f"That is {format_bytes(sum(state) - on_devices - on_host - on_disk)} short, before any activations."
     else:
         low, high = 0, max(on_devices // len(devices) // 4, 1)
         while high < 2**44 and not what_if.fits([], high):

@@ -5,15 +5,18 @@ from dataclasses import replace
 from functools import cache
 
 from mpipe.config.keys import split_words
-from mpipe.config.settings import Precision
+from mpipe.config.settings import Parallel, Precision
 from mpipe.errors import UserError
+from mpipe.hardware.cpu import KEPT_BESIDE_A_DISK
+from mpipe.hardware.disk import usable_bytes
 from mpipe.hardware.traits import Traits, choose_precisions
 from mpipe.jobs.job import Job
 from mpipe.measure.catalogue import WORKSPACE_BYTES
-from mpipe.measure.probes import widths
+from mpipe.measure.disks import estimated_disk
+from mpipe.measure.probes import chunked_probes, widths
 from mpipe.measure.trace import Tracer
 from mpipe.planner.cost.costs import Costs
-from mpipe.planner.cost.profile import Probe, Profile, UnitCost
+from mpipe.planner.cost.profile import HostCosts, Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planner.search.search import check_bindings, search
@@ -28,12 +31,12 @@ def least_state(workload: Workload, precisions: Sequence[Precision]) -> tuple[in
     return min(map(workload.state_bytes, set(precisions)), key=sum)
 
 
-def capacity(profile: Profile, workload: Workload, bindings: Bindings) -> tuple[int, int]:
-    """Returns the devices' budgets, and the host RAM that they could offload to."""
+def capacity(profile: Profile, workload: Workload, bindings: Bindings) -> tuple[int, int, int]:
+    """Returns the devices' budgets, and the host RAM and the disk space that they could offload to."""
     machines = {device.machine for device in profile.devices if device.host and bindings.offload != "none"}
-    return sum(device.budget_bytes for device in profile.devices), sum(
-        map(Costs(profile, workload).host_room, machines)
-    )
+    on_host = sum(map(Costs(profile, workload).host_room, machines))
+    on_disk = sum(disk.room for machine, disk in profile.disks.items() if machine in machines)
+    return sum(device.budget_bytes for device in profile.devices), on_host, on_disk
 
 
 def narrow_down(holds: Callable[[int], bool], low: int, high: int, tolerance: float) -> tuple[int, int]:
@@ -73,6 +76,9 @@ class WhatIf:
         is_changed = settings.parallel.host_memory != self._job.recipe.settings.parallel.host_memory
         host_memory = dict.fromkeys(outline.host_memory, settings.parallel.host_memory or 0)
         profile = replace(outline, devices=devices, host_memory=host_memory if is_changed else outline.host_memory)
+        if settings.parallel.disk_folder and settings.parallel != self._job.recipe.settings.parallel:
+            profile = self._with_disk(profile, settings.parallel)
+            devices = list(profile.devices)
         if sum(least_state(workload, precisions)) > sum(capacity(profile, workload, bindings)):
             return False
         if not any(device.costs for device in devices):
@@ -95,6 +101,21 @@ class WhatIf:
                 return low
         return narrow_down(is_too_long, low, high, 0.01)[0] or None
 
+    def _with_disk(self, profile: Profile, options: Parallel) -> Profile:
+        """Adds a disk, or changes its room. Its rates cannot decide whether anything fits."""
+        disk, before = estimated_disk(options), self._job.recipe.settings.parallel
+        assert disk
+        if before.disk_folder and options.offload_space == before.offload_space:
+            return profile
+        disk = disk if profile.estimated else disk._replace(room=min(disk.room, usable_bytes(disk.folder)))
+        devices = [
+            each
+            if each.host
+            else replace(each, host=HostCosts(1e10, 0, 0), budget_bytes=int(each.budget_bytes * KEPT_BESIDE_A_DISK))
+            for each in profile.devices
+        ]
+        return replace(profile, devices=devices, disks=dict.fromkeys(profile.host_memory, disk))
+
     def _costs(self, workload: Workload, precision: Precision, traits: Traits) -> dict[Probe, UnitCost]:
         model, tracer, costs = workload.model, Tracer(workload, precision, traits), {}
         group_size = min(len(self._traits), model.widest_group, 8)
@@ -103,7 +124,8 @@ class WhatIf:
             tensors = tuple((spec.shape, spec.trained) for spec in unit.tensors)
             lengths = workload.tokens_per_sample, workload.mix and workload.mix.most_sequences
             about = (tensors, unit.runs_backward, lengths, workload.formats(precision), traits)
-            for probe in (Probe(key, 1, width) for width in widths(model, key, group_size)):
+            chunked = (probe for probe in chunked_probes(workload, group_size) if probe.key == key)
+            for probe in (*(Probe(key, 1, width) for width in widths(model, key, group_size)), *chunked):
                 if (probe, about) not in self._traced:
                     self._traced[probe, about] = UnitCost(1.0, 2.0, *tracer.trace(probe).sizes)
                 costs[probe] = self._traced[probe, about]

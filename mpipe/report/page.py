@@ -16,8 +16,11 @@ _PLOT = _RIGHT - _LEFT
 _MOST_SPANS, _MOST_POINTS = 400, 600
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _BLUE, _SKY, _GREEN, _ORANGE, _RED, _GREY = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#999"
+_PURPLE = "#cc79a7"
 _RESIDENCIES = {"resident": _BLUE, "optimizer": _GREEN, "streamed": _ORANGE}
+_RESIDENCIES |= {"disk_optimizer": _SKY, "streamed_disk_optimizer": _PURPLE, "disk": _GREY}
 _UNITS_LEGEND = {"resident": _BLUE, "optimizer state on the host": _GREEN, "streamed from the host": _ORANGE}
+_DISK_LEGEND = {"optimizer state on the disk": _SKY, "that, and streamed": _PURPLE, "streamed from the disk": _GREY}
 _KINDS = dict(zip(Memory._fields, (_BLUE, _SKY, _GREEN, _ORANGE, _GREY)))
 _PASSES = {"forward": _SKY, "backward": _BLUE, "weights": _GREEN}
 _CURVES = {"training": _BLUE, "validation": _RED}
@@ -46,7 +49,11 @@ def render(
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>",
         f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
         *(f"<p>{escape(line)}</p>" for line in summary),
-        _section("Units", _UNITS_LEGEND | {"recomputed": _RED}, _units(plan, costs, names)),
+        _section(
+            "Units",
+            _UNITS_LEGEND | (_DISK_LEGEND if plan.uses_disk else {}) | {"recomputed": _RED},
+            _units(plan, costs, names),
+        ),
         _section("Memory", _KINDS | {"measured peak": _RED}, _memory(forecast, names, latest.get("peak_bytes"))),
         _section("One update", _PASSES, _timeline(predicted_spans(plan, costs), measured, forecast, names)),
         _section("Loss", _CURVES, _losses(curves)) if curves and curves.training else "",
@@ -62,8 +69,9 @@ def _units(plan: Plan, costs: Costs, names: Sequence[str]) -> str:
         for unit in stage.units:
             x, where, width = _LEFT + step * order[unit], stage.residency(shard).of(unit), step * 0.88
             shapes.append(_box(x, shard.rank * _ROW, width, _RESIDENCIES[where], f"{unit}: {where}"))
-            if unit in stage.recompute:
-                shapes.append(_box(x, shard.rank * _ROW + _BAR - 6, width, _RED, f"{unit}: recomputed", height=6))
+            if stage.recomputes(costs.model.units[unit]):
+                label = f"{unit}: recomputed{', its input on the host' if unit in stage.offloaded_inputs else ''}"
+                shapes.append(_box(x, shard.rank * _ROW + _BAR - 6, width, _RED, label, height=6))
     for rank, name in enumerate(names):
         own = [unit for _, stage, shard in plan.placements() if shard.rank == rank for unit in stage.units]
         shapes += _labels(rank, name, f"{len(own)} of {len(order)} units" if own else "left out")

@@ -9,12 +9,17 @@ from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Replica
 from mpipe.utils.sizes import format_bytes
 
-_WORK = ("replica", "units", "share", "recomputed", "offloaded", "deferred", "loss chunk", "busy")
+_WORK = ("replica", "units", "share", "recomputed", "offloaded", "deferred", "loss chunk", "mlp chunk", "busy")
+# Consumer SSDs are commonly rated for this many terabytes written, for each terabyte of their size.
+_USUAL_ENDURANCE = 600
 
 
 def describe_plan(forecast: Forecast) -> str:
     model, profile = forecast.costs.model, forecast.costs.profile
-    work, memory = [["rank", "device", "type", *_WORK]], [["rank", "peak", "budget", *Memory._fields, "on the host"]]
+    work, memory = (
+        [["rank", "device", "type", *_WORK]],
+        [["rank", "peak", "budget", *Memory._fields, "on the host", "on the disk"]],
+    )
     for rank, (device, predicted) in enumerate(zip(profile.devices, forecast.ranks)):
         cells = _work(forecast, rank) if rank in forecast.plan.ranks else {"units": "none: left out"}
         work.append(
@@ -22,14 +27,37 @@ def describe_plan(forecast: Forecast) -> str:
         )
         if rank in forecast.plan.ranks:
             sizes = map(format_bytes, (predicted.peak_bytes, predicted.budget_bytes, *predicted.memory))
-            memory.append([str(rank), *sizes, format_bytes(size) if (size := predicted.offloaded_bytes) else ""])
+            away = (format_bytes(size) if size else "" for size in (predicted.offloaded_bytes, predicted.disk_bytes))
+            memory.append([str(rank), *sizes, *away])
     every, trained = model.count_parameters(), model.count_parameters(trained_only=True)
     learning = f", of which {trained:,} learn" if trained < every else ""
     source = "Estimated from the catalogue, not measured" if profile.estimated else "Predicted from measurements"
     speed = f"{forecast.tokens_per_second:,.0f} {model.counted}/s, {forecast.seconds_per_update:.3g} s an update"
     first = f"{every:,} parameters{learning}, run by {model.description}. An update is {_update(forecast)}."
     last = f"{source}: {speed}, {format_bytes(forecast.host_bytes)} of host memory."
-    return "\n".join([first, "", *table(work), "", *table(memory), "", last, *_warnings(forecast)])
+    return "\n".join([first, "", *table(work), "", *table(memory), "", last, *_disk(forecast), *_warnings(forecast)])
+
+
+def _disk(forecast: Forecast) -> list[str]:
+    if not forecast.disk_bytes:
+        return []
+    costs, written = forecast.costs, forecast.terabytes_written_per_day
+    disk = costs.disk(max(forecast.plan.ranks, key=lambda rank: forecast.ranks[rank].disk_bytes))
+    assert disk
+    read, write = (f"{rate / 1e9:.2g} GB/s" for rate in (disk.read_bytes_per_second, disk.write_bytes_per_second))
+    lines = [
+        f"{format_bytes(forecast.disk_bytes)} go to {disk.folder}, which is "
+        f"{'taken' if costs.profile.estimated else 'measured'} to read {read} and write {write}. "
+        f"The run writes {written:,.2f} TB a day to it."
+    ]
+    if disk.is_in_ram:
+        lines.append(f"Warning: {disk.folder} is itself in RAM, so it saves none. Choose a folder on a disk.")
+    elif written:
+        lines.append(
+            f"Warning: writing wears an SSD out. One rated for {_USUAL_ENDURANCE} TB written, as many of 1 TB are, "
+            f"reaches that in {_USUAL_ENDURANCE / written:,.0f} days. A larger update_freq or more RAM writes less."
+        )
+    return lines
 
 
 def _warnings(forecast: Forecast) -> list[str]:
@@ -47,15 +75,18 @@ def _work(forecast: Forecast, rank: int) -> dict[str, str]:
     plan, model = forecast.plan, forecast.costs.model
     own = [(replica, stage, shard) for replica, stage, shard in plan.placements() if shard.rank == rank]
     (replica, first, shard), units = own[0], [unit for _, stage, _ in own for unit in stage.units]
-    offloaded = zip(map(len, plan.residency(rank)), ("optimizer", "streamed"))
+    counts = (*map(len, plan.residency(rank)), sum(len(stage.offloaded_inputs) for _, stage, _ in own))
+    offloaded = zip(counts, ("optimizer", "streamed", "optimizer on disk", "streamed from disk", "inputs"))
+    recomputed = sum(stage.recomputes(model.units[unit]) for _, stage, _ in own for unit in stage.units)
     return {
         "replica": str(plan.replicas.index(replica)) if len(plan.replicas) > 1 else "",
         "units": _spans(units, list(model.units)),
         "share": "" if shard.share == model.whole else "{} heads, {} ffn, {} vocab".format(*map(len, shard.share)),
-        "recomputed": f"{sum(len(stage.recompute) for _, stage, _ in own)} of {len(units)}",
+        "recomputed": f"{recomputed} of {len(units)}",
         "offloaded": ", ".join(f"{count} {place}" for count, place in offloaded if count),
         "deferred": str(first.deferred or ""),
         "loss chunk": str(shard.loss_chunk or ""),
+        "mlp chunk": str(shard.mlp_chunk or ""),
         "busy": f"{forecast.ranks[rank].busy:.0%}",
     }
 

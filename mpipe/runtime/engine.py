@@ -15,6 +15,7 @@ from mpipe.distributed.gradient_reduction import GradientReduction
 from mpipe.distributed.tensor_parallel import TensorParallelGroup
 from mpipe.distributed.transport import Transport
 from mpipe.hardware.device import DTYPES
+from mpipe.hardware.disk import ScratchFile
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.meter import on_host
 from mpipe.model import KeyValueCache, Objective, ParallelGroup, Share, Unit
@@ -27,6 +28,7 @@ from mpipe.planner.schedule import lead
 from mpipe.runtime.cutting import cut_for, largest_micro_batches
 from mpipe.runtime.executor import Executor, Progress
 from mpipe.runtime.stage import MicroBatchState, NonFinite
+from mpipe.runtime.state.activations import ActivationOffload
 from mpipe.runtime.state.optimizer import RankOptimizer
 from mpipe.runtime.state.parameters import Parameters
 from mpipe.runtime.state.update_state import UpdateState
@@ -73,14 +75,19 @@ class Engine:
                 units[replica.stages.index(stage)] = built
         self.units, self.pieces = [unit for own in units.values() for unit in own], pieces(plan, model)
         model.share_tables(self.units, workload.tokens_per_sample, device.torch_device)
-        self.parameters = parameters = Parameters(self.units, device, formats[rank], plan.residency(rank))
+        residency, profile = plan.residency(rank), planned.costs.profile
+        disk = ScratchFile(profile.disks[profile.devices[rank].machine].folder) if residency.uses_disk else None
+        self.parameters = parameters = Parameters(self.units, device, formats[rank], residency, disk)
         parameters.own([piece for piece in self.pieces if piece.owner == rank], workload.rule)
         self.update_state, stored = (
             UpdateState(model, parameters.by_name, world),
             [each.weight.dtype for each in formats],
         )
         self._reduction = GradientReduction(self.pieces, parameters, transport, stored, workload.bucket_elements)
-        state = (parameters.prefetcher, self._reduction, RankOptimizer(parameters.slots_by_place(), workload, device))
+        optimizer = RankOptimizer(parameters.slots_by_place(), workload, device, disk)
+        size = self._replica.micro_batch_size if self._replica else 0
+        activations = ActivationOffload(device, planned.costs.offloaded_input_bytes(rank, size))
+        state = (parameters.prefetcher, self._reduction, optimizer, activations)
         channel = (StaticChannel if model.is_static else DynamicChannel)(transport, dtypes)
         self._executor = Executor(self._replica, model, units, state, channel, should_stop) if self._replica else None
 
@@ -111,6 +118,7 @@ class Engine:
         self.update_state.begin_update()
         loss = self._run(batch, seed, loss_scale, True, progress)
         squared = self._executor.squared_gradient_norm if self._executor else 0.0
+        self._check_disks()
         stopped, losses, squares = self._world.gather_numbers([loss is None, loss or 0.0, squared])
         if any(stopped) or not math.isfinite(sum(squares) + sum(losses)):
             self.update_state.drop_update()
@@ -156,15 +164,18 @@ class Engine:
             self._executor.finish(
                 Step(update, lr, gradient_factor, derive_seed(seed, "rounding", self._world.rank), counts)
             )
+        self._check_disks()
 
     def broadcast_weights(self) -> None:
         """Gives every holder its owner's weights, once they have been loaded."""
         with self._world.heartbeat.waiting("handing out the weights"):
             self._reduction.broadcast_weights()
+        self._check_disks()
 
     def evaluate(self, batch: Batch, progress: Progress) -> Objective | None:
         """Returns None if a rank was asked to stop."""
         loss = self._run(batch, 0, 1.0, False, progress)
+        self._check_disks()
         stopped, losses = self._world.gather_numbers([loss is None, loss or 0.0])
         return None if any(stopped) else Objective(sum(losses), batch.target_count)
 
@@ -176,6 +187,7 @@ class Engine:
             state = MicroBatchState(replace(micro_batch, decodes=True, cache=cache))
             finished = self._executor.run([state], False, _ignore, own.append)
         self.synchronize()
+        self._check_disks()
         if cache:
             cache.advance(len(ids))
         with on_host():
@@ -184,6 +196,10 @@ class Engine:
                 return None
             shards = sorted(self._plan.replicas[0].stages[-1].shards, key=lambda shard: shard.share.vocab.start)
             return torch.from_numpy(np.concatenate([outcomes[shard.rank][1][0] for shard in shards]))
+
+    def _check_disks(self) -> None:
+        if self._plan.uses_disk:
+            self._world.each(self.parameters.check_disk)
 
     def _run(
         self, batch: Batch, seed: int, scale: float, training: bool, progress: Progress, found: NonFinite | None = None

@@ -18,10 +18,11 @@ from mpipe.hardware.device import TimeMark
 from mpipe.model import Model, Unit
 from mpipe.optim.slot import Step
 from mpipe.planner.cost.simulate import Span
-from mpipe.planner.plan import Replica
+from mpipe.planner.plan import Replica, Stage
 from mpipe.planner.routes import handovers
 from mpipe.planner.schedule import PASSES, UPDATE, Action, Op, Schedule
 from mpipe.runtime.stage import MicroBatchState, StageRunner
+from mpipe.runtime.state.activations import ActivationOffload
 from mpipe.runtime.state.optimizer import RankOptimizer
 from mpipe.runtime.state.prefetch import Prefetcher
 
@@ -45,19 +46,16 @@ class Executor:
         replica: Replica,
         model: Model,
         units: Mapping[int, Sequence[Unit]],
-        state: tuple[Prefetcher, GradientReduction, RankOptimizer],
+        state: tuple[Prefetcher, GradientReduction, RankOptimizer, ActivationOffload],
         channel: Channel,
         should_stop: Callable[[], bool],
     ) -> None:
         """Takes this rank's units by the index of their stage."""
         self._replica, self._model, self._schedule = replica, model, Schedule.of(replica, model)
-        self._prefetcher, self._reduction, self._optimizer = state
+        self._prefetcher, self._reduction, self._optimizer, self._activations = state
         self._channel, self._transport, self._should_stop = channel, channel.transport, should_stop
         self._device = device = channel.transport.device
-        self._runners = {
-            index: StageRunner(own, replica.stages[index].recompute, device, self._around_unit)
-            for index, own in units.items()
-        }
+        self._runners = {index: self._runner(replica.stages[index], own) for index, own in units.items()}
         self._tensor_parallel_ranks = replica.stages[next(iter(units))].ranks
         self._actions: deque[Action] = deque()
         self._groups: list[list[MicroBatchState]] = []
@@ -94,6 +92,7 @@ class Executor:
         done, visits = count(1), sum(len(self._units_of(action)) for action in self._actions if action.op in PASSES)
         self._on_unit, self._on_result = lambda: progress(next(done) / visits), on_result
         self._training, self._abandoned, self._origin, self._marks = training, False, self._device.mark_time(), []
+        self._activations.reset()
         try:
             with self._on_card("computing"), self._prefetcher.serving(training):
                 self._perform(until=Op.REDUCE_GRADIENTS)
@@ -114,6 +113,10 @@ class Executor:
         """Returns the passes of the latest run. This waits for the device."""
         since = partial(self._device.seconds_between, self._origin)
         return [Span(stage, group, op, since(start), since(stop)) for (op, stage, group), start, stop in self._marks]
+
+    def _runner(self, stage: Stage, units: Sequence[Unit]) -> StageRunner:
+        savings = stage.shards[0].mlp_chunk, stage.offloaded_inputs, self._activations
+        return StageRunner(units, stage.recompute, self._device, self._around_unit, *savings)
 
     def _perform(self, until: Op | None) -> None:
         while self._actions and self._actions[0].op is not until:

@@ -2,6 +2,7 @@
 
 import gc
 import re
+from functools import partial
 
 import torch
 
@@ -27,7 +28,7 @@ def fit_engine(worker: Worker, job: Job, say: Say) -> tuple[Forecast, Engine]:
         planned = choose_plan(job, devices, world.once)
         say(describe_plan(planned))
         world.heartbeat.begin("the rehearsal")
-        engine = _rehearse(worker, job, planned)
+        engine = world.on_every_rank(partial(_rehearse, worker, job, planned))
         outcomes = world.gather((engine is None, worker.device.pinning_failed))
         failed = [rank for rank, (has_failed, _) in enumerate(outcomes) if has_failed]
         if engine and not failed:

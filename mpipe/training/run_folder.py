@@ -123,6 +123,7 @@ class RunFolder:
             written = world.each(
                 writing(lambda: write_slices(directory.folder / name, stored, world.rank, world.heartbeat.beat))
             )
+            world.each(parameters.check_disk)
             return world.once(writing(lambda: directory.finish(manifest, chain(*written), tokenizer)))
         except SharedError as error:
             world.once(directory.remove_unfinished)

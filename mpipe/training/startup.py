@@ -50,8 +50,12 @@ def settle_job(worker: Worker, recipe: Recipe) -> TextJob:
 
 
 def start_engine(worker: Worker, job: Job, folder: RunFolder) -> tuple[Forecast, Engine]:
-    worker.world.once(lambda: _check_disk(worker, job, folder))
+    may_share_disk = any(worker.world.gather(bool(job.recipe.settings.parallel.disk_folder)))
+    if not may_share_disk:
+        worker.world.once(lambda: _check_disk(worker, job, folder))
     planned, engine = fit_engine(worker, job, worker.say)
+    if may_share_disk:  # The checkpoints need room beside what has just been offloaded.
+        worker.world.once(lambda: _check_disk(worker, job, folder))
     if (count := _longest_bf16_sum(planned)) > _MOST_BF16_SUMMANDS:
         worker.say(
             f"Warning: gradients are summed over {count} micro-batches in bf16, which loses part of them. "

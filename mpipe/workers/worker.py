@@ -30,8 +30,8 @@ class Worker:
     @staticmethod
     def start(world: World, spec: DeviceSpec, recipe: Recipe, stop: StopRequest) -> "Worker":
         _check_same_settings(world, recipe)
-        workers, host_memory = world.rank_info.local_size, recipe.settings.parallel.host_memory
-        device = world.on_every_rank(lambda: open_device(spec, workers, host_memory))
+        workers, options = world.rank_info.local_size, recipe.settings.parallel
+        device = world.on_every_rank(lambda: open_device(spec, workers, options.host_memory, bool(options.disk_folder)))
         transport = Transport(world, device)
         return Worker(world, device, transport, LiveDevices(transport, recipe.settings), stop)
 

@@ -11,7 +11,7 @@ from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import predict
 from mpipe.planner.plan import Plan, Replica, Shard, Stage
 from mpipe.planner.schedule import lead
-from mpipe.planner.search.offload_levels import OffloadLevels, OffloadOrder
+from mpipe.planner.search.offload_levels import Allowance, OffloadLevels, OffloadOrder
 from mpipe.planner.search.run_costs import RunCosts
 from mpipe.planner.search.runs import RangeMax, Runs
 from mpipe.planner.search.stage_table import Pace, StageTable
@@ -24,13 +24,14 @@ def on_three_devices(costs):
     return Costs(replace(costs.profile, devices=costs.profile.devices[:1] * 3, links=links), costs.workload)
 
 
-def verdicts(costs, draw, recompute, offloads):
+def verdicts(costs, draw, recompute, offloads, allowance=Allowance(2**40), mlp_chunk=None):  # noqa: B008
     """Yields for each run whether the table fits it, and the simulator's forecast for the stage."""
     model, samples, runs = costs.model, costs.workload.samples, Runs(costs.model)
     group_size, overlap = min(draw.choice([1, 1, 2]), samples), draw.random() < 0.5
-    shards = [(Shard(rank, model.whole),) for rank in range(3)]
+    shards = [(Shard(rank, model.whole, None, mlp_chunk),) for rank in range(3)]
     run_costs = RunCosts(runs, costs, shards[0], (1, group_size), recompute, 1.0)
-    levels = [OffloadLevels(OffloadOrder(runs), costs, "auto", 1.0, shards[0], *shards[0], 2**40)] if offloads else []
+    about = (OffloadOrder(runs), costs, "auto", 1.0, shards[0], *shards[0], allowance)
+    levels = [OffloadLevels(*about)] if offloads else []
     groups, tables = -(-samples // group_size), []
     for ahead in (lead(0, overlap), lead(1, overlap)):
         pace = Pace(1, group_size, overlap, min(ahead, groups), groups > ahead, groups >= ahead, groups)

@@ -75,6 +75,41 @@ BY_HAND = {
         [rank(U, stream=U[1:-1]), rank(U, offload_optimizer=U, replica=1), rank(U, stream=U[2:5], replica=2), IDLE],
         [{"samples": 9, "state_share": 0.3}, {"samples": 9, "state_share": 0.3}, {"samples": 1, "state_share": 0.4}],
     ),
+    "disk_in_every_place": (
+        [
+            rank(U[:5], offload_optimizer=U[:1], stream=U[1:5], disk_optimizer=U[:2], disk_weights=U[3:5]),
+            rank(U[5:], offload_optimizer=U[7:], stream=U[5:7], disk_weights=U[5:6], recompute=U[5:6]),
+            IDLE,
+            IDLE,
+        ],
+        [{"group_size": 2}],
+    ),
+    "disk_under_partners_and_replicas": (
+        [
+            rank(U, FOUR_ONE[0], stream=U[1:-1], disk_weights=U[1:-1]),
+            rank(U, FOUR_ONE[1], stream=U[1:4], disk_weights=U[2:4]),
+            rank(U, stream=U[1:-1], disk_weights=U[1:-1], replica=1),
+            rank(U, stream=U[1:3], disk_weights=U[1:3], replica=2),
+        ],
+        [{"samples": 9, "state_share": 0.3}, {"samples": 9, "state_share": 0.3}, {"samples": 1, "state_share": 0.4}],
+    ),
+    "long_context_in_stages": (
+        [
+            rank(U[:5], recompute=U[1:5], offload_activations=U[1:4], mlp_chunk=5, stream=U[2:4]),
+            rank(U[5:], recompute=U[5:7], offload_activations=U[5:7]),
+            IDLE,
+            IDLE,
+        ],
+        [{"group_size": 2, "overlap": True}],
+    ),
+    "long_context_under_partners_in_a_v": (
+        [
+            *pair(U[:3] + U[6:], THREE_TWO, recompute=[U[2], U[6]], offload_activations=[U[2], U[6]], mlp_chunk=7),
+            rank(U[3:6], recompute=U[3:5], offload_activations=U[3:4], mlp_chunk=100, deferred=2),
+            IDLE,
+        ],
+        [{"micro_batch_size": 2}],
+    ),
     "a_replica_without_samples_or_state": (
         [rank(U, replica=index) for index in range(4)],
         [{"samples": 9}, {"samples": 9}, {"samples": 1}, {"samples": 9, "state_share": 0}],
@@ -94,6 +129,7 @@ UNTIED = ["cut_inside_a_block", "widths_2_and_1", "unequal_replicas"]
 # The bookkeeping of NCCL's groups, where ranks have cards of their own, share one, or have none.
 ON_CARDS = {"widths_1_and_3": "abcd", "replicas_of_other_shapes": "abcd", "two_by_two": ("a", "b", "a", None)}
 LATE = ["optimizer_offloaded", "streamed", "every_residency_in_groups", "replicas_that_offload"]
+LATE += ["disk_in_every_place", "long_context_in_stages"]
 NAMES = [
     *(f"late_copies_{name}" for name in LATE),
     "pageable",
@@ -104,6 +140,7 @@ NAMES = [
 ]
 # The quick tier: stages, tensor-parallel ranks, replicas, a V schedule, offload, and the planner's own choice.
 QUICK = ["two_by_two", "unequal_replicas", "deferred_in_a_v", "late_copies_every_residency_in_groups", "free"]
+QUICK += ["disk_in_every_place", "late_copies_long_context_in_stages"]
 
 
 def in_tiers(names):
@@ -117,6 +154,7 @@ def results(hardware, tmp_path_factory, request):
     tied, untied = oracle.make_model(folder / "tied"), oracle.make_model(folder / "untied", tied=False)
     devices = "devices=" + ",".join(f"{device}@1GiB" for device in hardware)
     plans = {name: [write_plan(folder / f"{name}.yaml", *layout)] for name, layout in BY_HAND.items()}
+    plans |= {name: [*plans[name], f"offload_dir={folder}", "offload_space=16MiB"] for name in plans if "disk" in name}
     words = {name: [*oracle.settings(tied, data), *extra] for name, extra in (plans | BY_PLANNER).items()}
     words |= {f"untied_{name}": [*oracle.settings(untied, data), *plans[name]] for name in UNTIED}
     cases = {name: Case([devices, *own], watch=True) for name, own in words.items()}

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from mpipe.config.settings import Precision
 from mpipe.hardware.device import DTYPES
 from mpipe.model import Boundary, CostKey
-from mpipe.model.storage import FP32
-from mpipe.planner.cost.profile import Deferral, Link, Probe, Profile, UnitCost
+from mpipe.model.storage import BOUNCE_BYTES, FP32
+from mpipe.planner.cost.profile import Deferral, Disk, Link, Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload
-from mpipe.planner.plan import DeviceGroup, Shard
+from mpipe.planner.plan import DeviceGroup, Shard, can_offload_input
 from mpipe.planner.schedule import Op
 
 # Scalars such as the running loss and the gradient norm's partial sums.
@@ -153,19 +153,47 @@ class Costs:
         return forward, backward and lockstep * backward + all_reduce(unit.input)
 
     def _fetch_seconds(
-        self, group: DeviceGroup, shard: Shard, key: CostKey, size: int, micro_batches: int, is_recomputed: bool
+        self,
+        group: DeviceGroup,
+        shard: Shard,
+        key: CostKey,
+        size: int,
+        micro_batches: int,
+        is_recomputed: bool,
+        is_on_disk: bool = False,
     ) -> tuple[float, float]:
         """Returns how long a forward and a backward pass wait for a streamed unit. A card copies while it computes."""
         device, state = self.profile.devices[shard.rank], self.unit_state(group, shard, key, 1.0)
         forward, backward = self.unit_seconds(group, key, size)
         if device.host is None or math.isinf(forward):
             return 0.0, 0.0
-        moved = (state.weight_bytes, state.weight_bytes + 2 * state.gradient_bytes if backward else 0)
-        onward, back = (
-            max(copied / device.host.copy_bytes_per_second - (0.0 if device.is_cpu else micro_batches * busy), 0.0)
-            for copied, busy in zip(moved, (forward, backward + forward if is_recomputed else backward))
-        )
-        return onward, back
+        rate, disk = device.host.copy_bytes_per_second, self.disk(shard.rank) if is_on_disk else None
+        # The other ranks of the machine may be streaming from the same disk.
+        sharers = sum(other.machine == device.machine for other in self.profile.devices)
+
+        def wait(fetched: int, returned: int, busy: float) -> float:
+            copying, on_disk = (fetched + returned) / rate, sharers * disk.seconds(fetched, returned) if disk else 0.0
+            return max(copying + on_disk - micro_batches * busy, copying if device.is_cpu else 0.0)
+
+        weights, gradients = state.weight_bytes, state.gradient_bytes
+        back = backward and wait(weights + gradients, gradients, backward + forward if is_recomputed else backward)
+        return wait(weights, 0, forward), back
+
+    def input_seconds(self, group: DeviceGroup, shard: Shard, key: CostKey, size: int) -> tuple[float, float]:
+        """Returns how long a forward and a backward pass wait for an offloaded input."""
+        device, (forward, backward) = self.profile.devices[shard.rank], self.unit_seconds(group, key, size)
+        if device.host is None:
+            return 0.0, 0.0
+        copying = self.sent_bytes(self.model.examples[key].input, shard.rank, size) / device.host.copy_bytes_per_second
+        return (copying, copying) if device.is_cpu else (max(copying - forward, 0.0), max(copying - backward, 0.0))
+
+    def disk(self, rank: int) -> Disk | None:
+        return self.profile.disks.get(self.profile.devices[rank].machine)
+
+    def offloaded_input_bytes(self, rank: int, size: int) -> int:
+        """Returns the size of each host buffer for the inputs of recomputed units."""
+        inputs = (unit.input for unit in self.model.examples.values() if can_offload_input(unit))
+        return max((self.sent_bytes(each, rank, size) for each in inputs), default=0)
 
     def _slowest_link(self, ranks: Sequence[int], others: Sequence[int]) -> Link:
         pairs = combinations(ranks, 2) if ranks == others else ((a, b) for a in ranks for b in others if a != b)
@@ -207,10 +235,14 @@ class Costs:
         owned = (spec for spec in unit.tensors if spec.trained and unit.owns(spec))
         return max((self.workload.rule.scratch_bytes(spec, is_narrow, chunk, alignment) for spec in owned), default=0)
 
-    def staging_bytes(self, rank: int) -> int:
+    def staging_bytes(self, rank: int, uses_disk: bool = False) -> int:
         """Returns the size of the two buffers through which offloaded parameters are updated."""
-        formats, elements = self.formats(rank), self.workload.staging_elements
-        return 2 * (formats.weight.nbytes(elements) + formats.gradient.nbytes(elements))
+        return 2 * sum(self.workload.staging_bytes(self.formats(rank), uses_disk))
+
+    @staticmethod
+    def bounce_bytes(streamed: Iterable[State]) -> int:
+        """Returns the size of the buffer between the disk and a device that streams these units."""
+        return min(max((max(each.weight_bytes, each.gradient_bytes) for each in streamed), default=0), BOUNCE_BYTES)
 
     def _host_scratch_bytes(self, rank: int) -> int:
         precision, chunk = self.profile.devices[rank].precision, self.workload.host_chunk_elements

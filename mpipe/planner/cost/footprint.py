@@ -1,11 +1,11 @@
 """What each rank stores in each tier under a plan, and what the update's actions cost it."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from mpipe.model import CostKey
-from mpipe.model.storage import DEVICE, FP32, PREFETCH_BUFFERS, TIERS, Place, Tier
+from mpipe.model.storage import DEVICE, DISK, FP32, HOST, PREFETCH_BUFFERS, STAGED, TIERS, Place, Tier
 from mpipe.planner.cost.costs import Costs, State
 from mpipe.planner.cost.workload import StateBytes
 from mpipe.planner.plan import Plan, Replica, Shard, Stage
@@ -30,15 +30,15 @@ class Footprint:
 
     def add(self, replica: Replica, stage: Stage, shard: Shard) -> None:
         costs = self.costs
-        offloaded, streamed = map(costs.count, stage.residency(shard))
+        residency, units = stage.residency(shard), costs.model.units
+        away = Counter((units[name].cost_key, residency.of(name)) for name in residency.optimizer | residency.streamed)
         for key, count in costs.count(stage.units).items():
             shared = costs.shared_tensors(key)
             present = shared and shared.intersection(self.shared)
             state = costs.unit_state(stage.shards, shard, key, replica.state_share, present)
-            if stage.residencies:
-                self.states["optimizer"] += [(state, offloaded[key])] if key in offloaded else []
-                self.states["streamed"] += [(state, streamed[key])] if key in streamed else []
-                count -= offloaded[key] + streamed[key]
+            for place in (place for place in TIERS if (key, place) in away) if away else ():
+                self.states[place].append((state, away[key, place]))
+                count -= away[key, place]
             self.states["resident"].append((state, count))
             if count and replica.state_share:
                 self.stepped_on_device.add(key)
@@ -49,8 +49,27 @@ class Footprint:
 
     @property
     def step_seconds(self) -> float:
-        device = self.costs.profile.devices[self.rank]
-        return sum(self._owned(place) * device.step_seconds(place) for place in self.states)
+        """The host updates one load while the disk reads and writes others."""
+        device, by_tier = self.costs.profile.devices[self.rank], defaultdict[Tier, float](float)
+        for place in self.states:
+            by_tier[TIERS[place].optimizer] += self._owned(place) * device.step_seconds(place)
+        return by_tier[DEVICE] + by_tier[HOST] + max(by_tier[DISK], self.disk_step_seconds)
+
+    @property
+    def disk_step_seconds(self) -> float:
+        disk = self.costs.disk(self.rank)
+        return disk.seconds(*self._disk_bytes_in_step()) if disk else 0.0
+
+    def _disk_bytes_in_step(self) -> tuple[int, int]:
+        """Returns those read and those written. A gradient is read twice, since its norm comes before any step."""
+        state, formats, owned = self.stored_in(DISK).optimizer, self.costs.formats(self.rank), self._owned("disk")
+        weights = formats.weight.nbytes(owned)
+        read = 2 * formats.gradient.nbytes(owned) + (weights if formats.master == formats.weight else 0)
+        return state + read, state + weights
+
+    def written_bytes(self, groups: int) -> int:
+        """Returns what an update writes to the disk, where each group of micro-batches sends its gradients."""
+        return self._disk_bytes_in_step()[1] + groups * self.stored_in(DISK).gradients
 
     @property
     def update_bytes(self) -> dict[Op, int]:
@@ -60,18 +79,23 @@ class Footprint:
         """Returns the state that stays in a tier, with the buffers that the tier needs for what stays in another."""
         weights = gradients = optimizer = 0
         for place, tiers in TIERS.items():
-            state = State.total(self.states[place])
+            state = State.total(self.states.get(place, ()))
             if tiers.weights is tier:
                 weights, gradients = weights + state.weight_bytes, gradients + state.gradient_bytes
             if tiers.optimizer is tier:
                 optimizer += state.optimizer_bytes
-        if tier is DEVICE and (streamed := self.states["streamed"]):
+        streamed = [each for place, own in self.states.items() if TIERS[place].weights is not DEVICE for each in own]
+        if tier is DEVICE and streamed:
             buffers = min(sum(count for _, count in streamed), PREFETCH_BUFFERS)
             weights += buffers * max(state.weight_bytes for state, _ in streamed)
             gradients += buffers * max(state.gradient_bytes for state, _ in streamed)
-        elif tier is not DEVICE and ((staged := self._owned("optimizer")) or self._owned("streamed")):
-            staging = self.costs.staging_bytes(self.rank) if staged else 0
-            optimizer += staging + self.costs.host_scratch_bytes(self.rank)
+        elif tier is HOST:
+            if staged := {TIERS[place].optimizer for place in STAGED if self._owned(place)}:
+                optimizer += self.costs.staging_bytes(self.rank, DISK in staged)
+            if staged or self._owned("streamed"):
+                optimizer += self.costs.host_scratch_bytes(self.rank)
+            if "disk" in self.states:
+                weights += self.costs.bounce_bytes(state for state, _ in streamed)
         return StateBytes(weights, gradients, optimizer)
 
     def _owned(self, place: Place) -> int:
@@ -116,6 +140,7 @@ def update_action_seconds(found: dict[int, Footprint], costs: Costs) -> dict[Op,
     seconds: dict[Op, dict[object, float]] = defaultdict(lambda: defaultdict(float))
     for rank, own in found.items():
         seconds[Op.OPTIMIZER_STEP][rank] = own.step_seconds
+        seconds[Op.OPTIMIZER_STEP]["disk", devices[rank].machine] += own.disk_step_seconds
         if not own.peers:
             continue
         link, machine = costs.slowest_link((rank,), tuple(sorted(own.peers))), devices[rank].machine

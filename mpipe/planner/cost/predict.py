@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mpipe.model.storage import DEVICE, HOST
+from mpipe.model.storage import DEVICE, DISK, HOST
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.footprint import Footprint, footprints, update_action_seconds
 from mpipe.planner.cost.simulate import Moment, Span, pipeline_seconds, replay_bytes, replay_seconds, seconds_of_update
-from mpipe.planner.cost.stages import compute_seconds, stage_bytes, stage_times
+from mpipe.planner.cost.stages import compute_seconds, offloaded_input_bytes, stage_bytes, stage_times
 from mpipe.planner.plan import Plan, Replica, Shard
-from mpipe.planner.schedule import Schedule
+from mpipe.planner.schedule import UPDATE, Schedule
+
+_SECONDS_PER_DAY = 24 * 3600
 
 
 class Memory(NamedTuple):
@@ -34,6 +36,10 @@ class RankForecast:
     busy: float
     """The share of an update that it spends computing."""
     offloaded_bytes: int
+    """In host RAM."""
+    disk_bytes: int = 0
+    written_bytes: int = 0
+    """To the disk, in each update."""
 
     @property
     def peak_bytes(self) -> int:
@@ -55,9 +61,32 @@ class Forecast:
     ranks: Sequence[RankForecast]
 
     @property
+    def disk_bytes(self) -> int:
+        """On the machine that needs most."""
+        return max(self._by_machine(rank.disk_bytes for rank in self.ranks).values())
+
+    @property
+    def disk_shortfall(self) -> int:
+        disks, needs = self.costs.profile.disks, self._by_machine(rank.disk_bytes for rank in self.ranks)
+        return max(0, *(size - (disks[machine].room if machine in disks else 0) for machine, size in needs.items()))
+
+    @property
+    def terabytes_written_per_day(self) -> float:
+        """To the disk that takes most."""
+        most = max(self._by_machine(rank.written_bytes for rank in self.ranks).values())
+        return most / 1e12 * _SECONDS_PER_DAY / self.seconds_per_update
+
+    def _by_machine(self, sizes: Iterable[int]) -> Counter[int]:
+        totals = Counter[int]()
+        for device, size in zip(self.costs.profile.devices, sizes):
+            totals[device.machine] += size
+        return totals
+
+    @property
     def fits(self) -> bool:
         within_budgets = all(rank.peak_bytes <= rank.budget_bytes for rank in self.ranks)
-        return within_budgets and not self.host_shortfall and math.isfinite(self.seconds_per_update)
+        has_room = not (self.host_shortfall or self.disk_shortfall)
+        return within_budgets and has_room and math.isfinite(self.seconds_per_update)
 
 
 def predict(plan: Plan, costs: Costs) -> Forecast:
@@ -90,7 +119,12 @@ def _forecast(
     memory = Memory(*footprint.stored_in(DEVICE), total - transient, transient + costs.fixed_bytes(shard.rank))
     alone = sum(sum(compute_seconds(stage, (shard,), replica.micro_batch_size, costs)) for stage in own.values())
     busy = footprint.step_seconds + _full_micro_batches(replica, samples) * alone
-    return RankForecast(memory, budget, busy / seconds, sum(footprint.stored_in(HOST)))
+    offloaded, groups = sum(footprint.stored_in(HOST)), replica.groups(some)
+    if any(stage.offloaded_inputs for stage in own.values()):
+        inputs = {index: offloaded_input_bytes(replica, index, shard, some, costs) for index in own}
+        offloaded += replay_bytes(schedule, inputs, groups, dict.fromkeys(UPDATE, 0)).total
+    on_disk = sum(footprint.stored_in(DISK))
+    return RankForecast(memory, budget, busy / seconds, offloaded, on_disk, on_disk and footprint.written_bytes(groups))
 
 
 def update_seconds(plan: Plan, samples: int, costs: Costs) -> float:

@@ -3,13 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from mpipe.config.settings import Precision
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.traits import Traits
 from mpipe.model import CostKey, UnitSpec
-from mpipe.model.storage import Place
+from mpipe.model.storage import DEVICE, TIERS, Place
 from mpipe.planner.plan import Shard
 
 
@@ -43,13 +44,13 @@ class Probe(NamedTuple):
     micro_batch_size: int
     width: int
     """Heads, FFN columns or vocabulary rows."""
-    loss_chunk: int = 0
-    """The chunk that a plan sets, for the unit that computes the loss."""
+    chunk: int = 0
+    """The tokens that a plan has it take at a time, if it computes the loss or is an MLP."""
 
     @staticmethod
     def of(shard: Shard, unit: UnitSpec, size: int) -> "Probe":
-        loss_chunk = shard.loss_chunk if unit.chunks_loss else None
-        return Probe(unit.cost_key, size, len(shard.share.along(unit.axis)), loss_chunk or 0)
+        chunk = shard.loss_chunk if unit.chunks_loss else shard.mlp_chunk if unit.is_tokenwise else None
+        return Probe(unit.cost_key, size, len(shard.share.along(unit.axis)), chunk or 0)
 
 
 class HostCosts(NamedTuple):
@@ -94,10 +95,10 @@ class DeviceProfile:
         return replace(sizes, is_cpu=traits.is_cpu, kernels=traits.kernels(precision))
 
     def step_seconds(self, place: Place) -> float:
-        """Returns the time that the optimizer takes per parameter in a place."""
+        """Returns the time that the optimizer takes per parameter in a place, if no disk holds it up."""
         if place == "resident" or not self.host:
             return self.step_seconds_per_parameter
-        return self.host.offloaded_step_seconds if place == "optimizer" else self.host.streamed_step_seconds
+        return self.host.offloaded_step_seconds if TIERS[place].weights is DEVICE else self.host.streamed_step_seconds
 
     def cost(self, probe: Probe) -> UnitCost | None:
         """Interpolates between the widths that were measured, and returns None beyond them."""
@@ -123,6 +124,20 @@ class Link(NamedTuple):
         return self.latency_seconds + size / self.bytes_per_second
 
 
+class Disk(NamedTuple):
+    """Where the ranks of one machine keep what RAM cannot hold."""
+
+    folder: Path
+    room: int
+    read_bytes_per_second: float
+    write_bytes_per_second: float
+    is_in_ram: bool = False
+
+    def seconds(self, read: Any, written: Any) -> Any:
+        """Takes numbers or arrays."""
+        return read / self.read_bytes_per_second + written / self.write_bytes_per_second
+
+
 @dataclass(frozen=True, eq=False)
 class Profile:
     devices: Sequence[DeviceProfile]
@@ -132,6 +147,8 @@ class Profile:
     """From the catalogue, not from devices."""
     host_memory: Mapping[int, int] = field(default_factory=dict)
     """By machine, the RAM that the run may use."""
+    disks: Mapping[int, Disk] = field(default_factory=dict)
+    """By machine, for those that have an `offload_dir`."""
 
     def link(self, one: int, other: int) -> Link:
         return self.links[min(one, other), max(one, other)]

@@ -25,6 +25,9 @@ def stage_times(replica: Replica, costs: Costs) -> tuple[StageTimes, ...]:
             back = costs.send_seconds(stage.shards, stages[index - 1].shards, size * group, cut)
         weights = _deferred_seconds(stage, size, costs) if stage.deferred else 0.0
         stalls = _fetch_seconds(stage, size, group, costs)
+        for key, count in costs.count(stage.offloaded_inputs).items():
+            waits = max(costs.input_seconds(stage.shards, shard, key, size) for shard in stage.shards)
+            forward, backward = forward + count * waits[0], backward + count * waits[1]
         times.append(StageTimes(group * forward, group * backward, onward, back, weights, *stalls))
     return tuple(times)
 
@@ -38,7 +41,9 @@ def compute_seconds(stage: Stage, group: DeviceGroup, size: int, costs: Costs) -
         if math.isinf(unit_forward):
             return math.inf, math.inf
         forward += count * unit_forward
-        backward += count * unit_backward + (recomputed[key] * unit_forward if unit_backward else 0.0)
+        # The backward pass of a unit that runs in chunks has been timed with its recomputation.
+        runs_again = unit_backward and not group[0].chunks(costs.model.examples[key])
+        backward += count * unit_backward + (recomputed[key] * unit_forward if runs_again else 0.0)
     return forward, backward
 
 
@@ -53,9 +58,10 @@ def _deferred_seconds(stage: Stage, size: int, costs: Costs) -> float:
 
 def _fetch_seconds(stage: Stage, size: int, group: int, costs: Costs) -> tuple[float, float]:
     waits = [(0.0, 0.0)]
-    for shard, (_, streamed) in zip(stage.shards, stage.residencies):
+    for shard, own in zip(stage.shards, stage.residencies):
         each = [
-            (count, *costs.fetch_seconds(stage.shards, shard, key, size, group, is_recomputed))
+            (count, *costs.fetch_seconds(stage.shards, shard, key, size, group, is_recomputed, is_on_disk))
+            for is_on_disk, streamed in ((False, own.streamed - own.disk_weights), (True, own.disk_weights))
             for is_recomputed, units in ((False, streamed - stage.recompute), (True, streamed & stage.recompute))
             for key, count in costs.count(units).items()
         ]
@@ -63,23 +69,34 @@ def _fetch_seconds(stage: Stage, size: int, group: int, costs: Costs) -> tuple[f
     return max(waits, key=sum)
 
 
+def offloaded_input_bytes(replica: Replica, index: int, shard: Shard, samples: int, costs: Costs) -> StageBytes:
+    """Returns what one group's inputs take in host RAM, for the simulator to replay."""
+    count = len(replica.stages[index].offloaded_inputs) * min(replica.group_size, replica.micro_batches(samples))
+    saved = count * costs.offloaded_input_bytes(shard.rank, replica.micro_batch_size)
+    return StageBytes(Moment(0, 0), Moment(0, 0), saved, *[0] * 6)
+
+
 def stage_bytes(replica: Replica, index: int, shard: Shard, samples: int, costs: Costs) -> StageBytes | None:
     """Returns None if some unit cannot run."""
     stage, size, units = replica.stages[index], replica.micro_batch_size, costs.model.units
     group = min(replica.group_size, replica.micro_batches(samples))
     # `saved` is what the earlier units hold. Backward peaks are noted relative to all that the stage defers.
-    saved = deferred = weights_scratch = 0
+    saved = deferred = weights_scratch = prefetched = 0
     forward, backward = [], []
     for unit in map(units.__getitem__, stage.units):
         if (own := costs.activations(shard, unit.cost_key, size)) is None:
             return None
         backward_peak = own.backward_peak
-        if stage.deferred and unit.can_defer:
+        if stage.deferred and unit.can_defer and not shard.chunks(unit):
             if (deferral := costs.deferral(shard, unit.cost_key, size)) is None:
                 return None
             deferred += deferral.held_bytes
             backward_peak, weights_scratch = deferral.backward_peak_bytes, max(weights_scratch, deferral.working_bytes)
-        kept = own.checkpointed if unit.name in stage.recompute else own.held
+        is_offloaded = unit.name in stage.offloaded_inputs
+        kept = 0 if is_offloaded else own.checkpointed if unit.name in stage.recompute else own.held
+        # While one input is in use, the next comes back from the host.
+        backward_peak += max(prefetched, own.input if is_offloaded and group > 1 else 0)
+        prefetched = own.input if is_offloaded else 0
         around = saved + (group - 1) * own.waiting(kept)
         forward.append((around + own.forward_peak, own.forward_peak - own.held))
         if unit.runs_backward:

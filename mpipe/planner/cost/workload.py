@@ -13,6 +13,8 @@ from mpipe.model import Boundary, Model, TensorSpec
 from mpipe.model.storage import FP32, Format, Formats, Storage
 from mpipe.optim.rule import Rule, rule_for
 
+_LONG_SAMPLE, _MLP_CHUNKS = 4096, 8
+
 
 class StateBytes(NamedTuple):
     weights: int = 0
@@ -107,6 +109,23 @@ class Workload:
     def host_chunk_elements(self) -> int:
         """This many stay in a CPU's cache."""
         return self.chunk_elements(2**18)
+
+    @property
+    def is_long(self) -> bool:
+        """A sample's activations may matter as much as the weights, so the search tries more ways to save them."""
+        return self.tokens_per_sample >= _LONG_SAMPLE
+
+    @property
+    def mlp_chunk(self) -> int | None:
+        """The tokens that the search may have an MLP take at a time."""
+        has_any = any(unit.is_tokenwise for unit in self.model.examples.values())
+        return math.ceil(self.tokens_per_sample / _MLP_CHUNKS) if self.is_long and has_any else None
+
+    def staging_bytes(self, formats: Formats, uses_disk: bool) -> tuple[int, int, int]:
+        """Returns what one staging buffer has for weights, for gradients, and for what the optimizer has on a disk."""
+        elements, tensors = self.staging_elements, len(self.rule.state_names) + (formats.master != formats.weight)
+        state = FP32.nbytes(tensors * elements) if uses_disk else 0
+        return formats.weight.nbytes(elements), formats.gradient.nbytes(elements), state
 
     @property
     def staging_elements(self) -> int:

@@ -48,8 +48,8 @@ def shares(model: Model, weights: Sequence[float]) -> list[Share]:
 
 
 class Layouts:
-    def __init__(self, costs: Costs) -> None:
-        self._devices, self._model = costs.profile.devices, costs.model
+    def __init__(self, costs: Costs, mlp_chunk: int | None = None) -> None:
+        self._devices, self._model, self._mlp_chunk = costs.profile.devices, costs.model, mlp_chunk
         self.speeds = [speed(device, self._model) for device in self._devices]
 
     def device_groups(self, ranks: Sequence[int], width: int | None) -> list[tuple[DeviceGroup, ...]]:
@@ -123,7 +123,9 @@ class Layouts:
         )
         weights = [(1 - blend) * s / sum(speeds) + blend * b / sum(budgets) for s, b in zip(speeds, budgets)]
         weights = [round(max(weight, 1e-3), 9) for weight in weights]
-        return tuple(Shard(rank, share) for rank, share in zip(group, shares(self._model, weights)))
+        return tuple(
+            Shard(rank, share, None, self._mlp_chunk) for rank, share in zip(group, shares(self._model, weights))
+        )
 
     def _machine(self, rank: int) -> int:
         return self._devices[rank].machine

@@ -14,7 +14,7 @@ from mpipe.planner.cost.predict import update_seconds
 from mpipe.planner.plan import DeviceGroup, Plan, Replica
 from mpipe.planner.search.cuts import Branch, CutSearch, Orders, likeness
 from mpipe.planner.search.layouts import Layout
-from mpipe.planner.search.offload_levels import Offload, OffloadLevels, OffloadOrder
+from mpipe.planner.search.offload_levels import Allowance, Offload, OffloadLevels, OffloadOrder
 from mpipe.planner.search.run_costs import Recompute, RunCosts
 from mpipe.planner.search.runs import Runs
 from mpipe.planner.search.stage_table import Pace, StageTable
@@ -56,8 +56,8 @@ class _Option(NamedTuple):
 
 
 class PipelineSearch:
-    def __init__(self, costs: Costs, bindings: Bindings, allowances: Sequence[int] = ()) -> None:
-        """Takes the bytes that each rank may offload. Without them, all state is resident."""
+    def __init__(self, costs: Costs, bindings: Bindings, allowances: Sequence[Allowance] = ()) -> None:
+        """Takes what each rank may offload. Without that, all state is resident."""
         self._costs, self._bindings, self._allowances = costs, bindings, allowances
         self._runs, self._counts = Runs(costs.model), costs.model.key_counts
         self._run_costs: dict[tuple[Hashable, Shape], RunCosts] = {}
@@ -157,7 +157,7 @@ class PipelineSearch:
         speeds = sorted((max(least / own for least, own in zip(fastest, row)) for row in seconds), reverse=True)
         return one_pass, sum(speeds[: self._bindings.stages])
 
-    def allowances_of(self, ranks: Iterable[int]) -> tuple[int, ...]:
+    def allowances_of(self, ranks: Iterable[int]) -> tuple[Allowance, ...]:
         return tuple(self._allowances[rank] for rank in ranks) if self._allowances else ()
 
     @cached_property

@@ -106,7 +106,7 @@ def _with_cuts_moved(replica: Replica, cuts: list[int], move: int) -> Replica:
         before, after = stages[cut : cut + 2]
         units, recompute = before.units + after.units, before.recompute | after.recompute
         edge = len(before.units) + move
-        if not 0 < edge < len(units) or before.residencies or after.residencies:
+        if not 0 < edge < len(units) or before.offloads or after.offloads:
             return replica
         pair = zip((before, after), (units[:edge], units[edge:]))
         stages[cut : cut + 2] = (replace(old, units=own, recompute=recompute & set(own)) for old, own in pair)

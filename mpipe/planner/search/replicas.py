@@ -91,7 +91,8 @@ class ReplicaSearch:
             weights, gradients, optimizer = self._state_bytes(
                 min((devices[rank].precision for rank in group), key=lambda each: DTYPES[each].itemsize)
             )
-            room = sum(devices[rank].budget_bytes for rank in group) + sum(self._pipelines.allowances_of(group))
+            offloaded = sum(each.ram + each.disk for each in self._pipelines.allowances_of(group))
+            room = sum(devices[rank].budget_bytes for rank in group) + offloaded
             spare.append(room - weights - gradients)
             state.append(optimizer)
         if min(spare) <= 0 or sum(spare) <= min(state):
@@ -124,7 +125,7 @@ class ReplicaSearch:
             return None
         renamed = dict(zip(searched, group))
         stages = (
-            replace(stage, shards=tuple(Shard(renamed[shard.rank], shard.share) for shard in stage.shards))
+            replace(stage, shards=tuple(replace(shard, rank=renamed[shard.rank]) for shard in stage.shards))
             for stage in replica.stages
         )
         return replace(replica, stages=tuple(stages), samples=samples)

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from mpipe.planner.cost.costs import Activations, Costs
-from mpipe.planner.plan import DeviceGroup, Shard
+from mpipe.planner.plan import DeviceGroup, Shard, can_offload_input
 from mpipe.planner.search.runs import Runs, running
 
 Recompute = Literal["auto", "none", "all"]
@@ -39,6 +39,9 @@ class RunCosts:
         self.in_class = np.array([[key in own for key in range(len(runs.keys))] for own in classes[:2]])[:, runs.key_of]
         """This is by [class, unit]."""
         self.recompute_seconds = self.group_size * running(self.in_class * forward[runs.key_of])
+        only_inputs = self.in_class.any(0) | np.array([group[0].chunks(unit) for unit in runs.units])
+        self.can_offload_input = only_inputs & np.array([can_offload_input(unit) for unit in runs.units])
+        """This holds once all that can be is recomputed."""
         most = _MOST_PEAKS // sum(map(bool, classes))
         peaks = [
             (index, keys)
@@ -64,7 +67,7 @@ class RunCosts:
             number: forward[number] / max(own.held - own.checkpointed, 1)
             for number, (unit, own) in enumerate(zip(model.examples.values(), sizes))
             if unit.can_recompute and unit.runs_backward and self.recompute != "none"
-            if own.held > own.checkpointed or self.recompute == "all"
+            if (own.held > own.checkpointed or self.recompute == "all") and not self.group[0].chunks(unit)
         }
         order = sorted(prices, key=prices.__getitem__)
         units = running(np.array([model.key_counts[keys[number]] for number in order], np.int64))
@@ -88,6 +91,9 @@ class RankCosts:
         self.held, before = group_size * runs.total(held), group_size * running(held)
         self.savings = running(run_costs.in_class * (held - checkpointed))
         """What recomputing each class saves per micro-batch, up to each position."""
+        self.input_savings = running(run_costs.can_offload_input * checkpointed)
+        """What offloading the inputs then saves, in the same way."""
+        self.input_buffer_bytes = costs.offloaded_input_bytes(shard.rank, run_costs.size)
         self.least_saving = np.append(np.where(run_costs.in_peak, held - checkpointed, -ABSENT).min(1), 0)
         waiting = (group_size - 1) * np.array([own.waiting(own.held) for own in sizes])[by_unit]
         earlier = np.where(run_costs.has_peak, before[run_costs.peak_at[:-1]] - before[runs.starts], ABSENT)

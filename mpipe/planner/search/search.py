@@ -1,24 +1,28 @@
 """The plan with the shortest update that fits."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from mpipe.errors import UserError
 from mpipe.model import Model
+from mpipe.model.storage import DEVICE, TIERS
 from mpipe.planner.cost.costs import Costs
-from mpipe.planner.cost.predict import predict, update_seconds
+from mpipe.planner.cost.predict import Forecast, predict, update_seconds
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan
+from mpipe.planner.search.allowances import disk_allowances, ram_allowances
 from mpipe.planner.search.layouts import Layouts
+from mpipe.planner.search.offload_levels import Allowance
 from mpipe.planner.search.pipeline import Bindings, PipelineSearch
 from mpipe.planner.search.refine import refine, try_v_schedules
 from mpipe.planner.search.replicas import ReplicaSearch
 
 # Replicas and offload must earn their memory and their traffic, whose cost is the least certain.
 _WORTHWHILE_GAIN = 0.99
+# The disk wears out, so a plan that fits without it, or with less of it, must be clearly slower.
+_WORTH_THE_WEAR = 0.9
 
 
 def search(costs: Costs, bindings: Bindings, effort: float | None = None) -> Plan | None:
@@ -38,29 +42,58 @@ def search(costs: Costs, bindings: Bindings, effort: float | None = None) -> Pla
 
 
 def _finalists(costs: Costs, bindings: Bindings, effort: float) -> Iterator[Plan]:
-    """Yields plans that fit, each faster than the one before until they are refined."""
-    resident = _search(costs, bindings, (), effort, math.inf) if bindings.offload in ("auto", "none") else []
-    yield from resident
-    if bindings.offload == "none" or (resident and not _is_cramped(resident[-1], costs)):
-        return
-    to_beat = _WORTHWHILE_GAIN * predict(resident[-1], costs).seconds_per_update if resident else math.inf
-    hopeful, *safe = _allowances(costs)
-    found = _search(costs, bindings, hopeful, effort / 2 if resident else effort, to_beat) if any(hopeful) else []
-    if not found or not predict(found[-1], costs).host_shortfall:
-        yield from (plan for plan in found if predict(plan, costs).fits)
-        return
-    for allowances in safe:
-        if found := _search(costs, bindings, allowances, effort / 2, to_beat):
-            yield from found
-            to_beat = predict(found[-1], costs).seconds_per_update
+    """Yields plans that fit, each faster than the one before until they are refined.
+
+    Each further way to save memory is searched only if the best plan so far is short of what it saves.
+    """
+    best: Forecast | None = None
+
+    def attempt(layouts: Layouts, allowances: Sequence[Allowance], effort: float, gain: float) -> list[Plan]:
+        return _search(
+            costs, bindings, layouts, allowances, effort, gain * best.seconds_per_update if best else math.inf
+        )
+
+    def kept(plans: list[Plan]) -> Iterator[Plan]:
+        nonlocal best
+        for forecast in (predict(plan, costs) for plan in plans):
+            if forecast.fits:
+                best = forecast
+                yield forecast.plan
+
+    may_chunk = costs.workload.mlp_chunk and bindings.recompute != "none"
+    every_layouts = [Layouts(costs), *([Layouts(costs, costs.workload.mlp_chunk)] if may_chunk else [])]
+    for layouts in every_layouts:
+        if bindings.offload in ("auto", "none") and _is_cramped(best):
+            yield from kept(attempt(layouts, (), effort, _WORTHWHILE_GAIN))
+        if bindings.offload == "none" or not _is_cramped(best):
+            continue
+        hopeful, *safe = ram_allowances(costs)
+        found = (
+            attempt(layouts, hopeful, effort / 2 if best else effort, _WORTHWHILE_GAIN)
+            if any(map(any, hopeful))
+            else []
+        )
+        if not found or not predict(found[-1], costs).host_shortfall:
+            yield from kept(found)
+            continue
+        before = best
+        for allowances in safe:
+            yield from kept(attempt(layouts, allowances, effort / 2, _WORTHWHILE_GAIN if best is before else 1.0))
+    for weights_too in (False, True) if costs.profile.disks and bindings.offload != "none" else ():
+        for layouts in every_layouts if _is_short_of_ram(best) else ():
+            for allowances in disk_allowances(costs, weights_too):
+                gain = _WORTHWHILE_GAIN if best and best.plan.uses_disk and not weights_too else _WORTH_THE_WEAR
+                yield from kept(attempt(layouts, allowances, effort / 2, gain))
 
 
-def _search(costs: Costs, bindings: Bindings, allowances: Sequence[int], effort: float, to_beat: float) -> list[Plan]:
+def _search(
+    costs: Costs, bindings: Bindings, layouts: Layouts, allowances: Sequence[Allowance], effort: float, to_beat: float
+) -> list[Plan]:
     """Returns the best single pipeline, then replicas if they are better.
 
     A plan keeps to each rank's allowance, but those may add up to more than the machine has.
     """
-    layouts, pipelines = Layouts(costs), PipelineSearch(costs, bindings, allowances)
+    pipelines = PipelineSearch(costs, bindings, allowances)
     single: list[Plan] = []
     seconds = to_beat
     if bindings.replicas in (None, 1):
@@ -82,36 +115,19 @@ def _search(costs: Costs, bindings: Bindings, allowances: Sequence[int], effort:
     return best
 
 
-def _is_cramped(plan: Plan, costs: Costs) -> bool:
+def _is_cramped(best: Forecast | None) -> bool:
     """Returns whether more room might make a faster plan. It cannot if every device could hold twice its part."""
-    ranks = predict(plan, costs).ranks
-    fullest = max(rank.peak_bytes for rank in ranks)
-    return any(2 * (rank.peak_bytes or fullest) > rank.budget_bytes for rank in ranks)
+    if best is None or any(stage.offloads for _, stage, _ in best.plan.placements()):
+        return True
+    fullest = max(rank.peak_bytes for rank in best.ranks)
+    return any(2 * (rank.peak_bytes or fullest) > rank.budget_bytes for rank in best.ranks)
 
 
-def _allowances(costs: Costs) -> list[tuple[int, ...]]:
-    """Returns what each rank may offload: first its machine's whole room, then shares of it that add up.
-
-    Once every device is full, moving a cut only moves host memory from one rank to another. So nearly any
-    shares fit if some do, and those that suit an even load are the ones to try.
-    """
-    devices, speeds = costs.profile.devices, Layouts(costs).speeds
-    rooms = [costs.host_room(device.machine) if device.host else 0 for device in devices]
-    state = sum(costs.workload.state_bytes(devices[0].precision))
-    needs = [
-        max(state * speed / sum(speeds) - 0.7 * device.budget_bytes, 0.01 * state / len(devices))
-        for device, speed in zip(devices, speeds)
-    ]
-
-    def shared(weights: Sequence[float]) -> tuple[int, ...]:
-        totals: dict[int, float] = defaultdict(float)
-        for device, weight in zip(devices, weights):
-            totals[device.machine] += weight * bool(device.host)
-        return tuple(
-            room and int(room * w / totals[device.machine]) for room, w, device in zip(rooms, weights, devices)
-        )
-
-    return [tuple(rooms), *dict.fromkeys([shared(needs), shared([1.0] * len(devices))])]
+def _is_short_of_ram(best: Forecast | None) -> bool:
+    if best is None:
+        return True
+    room = sum(map(best.costs.host_room, best.costs.profile.disks))
+    return _is_cramped(best) and 2 * sum(rank.offloaded_bytes for rank in best.ranks) >= room
 
 
 def check_bindings(bindings: Bindings, workload: Workload, devices: int) -> None:
@@ -143,13 +159,14 @@ def check_bindings(bindings: Bindings, workload: Workload, devices: int) -> None
 def obeys(plan: Plan, bindings: Bindings, model: Model) -> bool:
     stages = [stage for replica in plan.replicas for stage in replica.stages]
     units = [(stage, model.units[name]) for stage in stages for name in stage.units]
-    recomputed = [unit.name in stage.recompute for stage, unit in units if unit.can_recompute and unit.runs_backward]
+    recomputed = [stage.recomputes(unit) for stage, unit in units if unit.can_recompute and unit.runs_backward]
     places = {(stage.residency(each).of(unit.name), unit.can_stream) for stage, unit in units for each in stage.shards}
+    keeps_inputs = not any(stage.offloaded_inputs for stage in stages)
     offloads = {
         "auto": True,
-        "none": all(place == "resident" for place, _ in places),
-        "optimizer": not plan.streams and any(place == "optimizer" for place, _ in places),
-        "all": all(place == "streamed" for place, can_stream in places if can_stream),
+        "none": keeps_inputs and all(place == "resident" for place, _ in places),
+        "optimizer": keeps_inputs and not plan.streams and any(place != "resident" for place, _ in places),
+        "all": all(TIERS[place].weights is not DEVICE for place, can_stream in places if can_stream),
     }
     return (
         bindings.replicas in (None, len(plan.replicas))

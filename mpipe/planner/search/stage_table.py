@@ -6,6 +6,7 @@ Its memory is a closed form of the simulator's for a rank with one stage, and ne
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
@@ -42,8 +43,14 @@ class StageTable:
         """One group's forward and backward time, by run number. It is infinite where the run does not fit."""
         self.step_seconds = np.zeros(count + 1)
         self._recomputed, self._levels = np.zeros((2, count), np.int64), np.zeros((len(costs.ranks), count), np.int64)
+        self._offloaded_inputs = self._runs.starts.copy()
+        """The position at which the units whose inputs are offloaded end."""
+        self._can_offload_input, self._inputs_before = costs.can_offload_input, running(costs.can_offload_input)
+        self._buffer_bytes = [pace.in_flight * pace.group_size * rank.input_buffer_bytes for rank in costs.ranks]
         if offloads:
             self._weigh_offload(costs.runnable)
+            if costs.costs.workload.is_long and all(own.takes_inputs for own in offloads):
+                self._weigh_offloading_inputs(costs.runnable)
         else:
             self._consider(costs.runnable, self._levels[:, costs.runnable])
         self._in_class = costs.in_class
@@ -55,8 +62,11 @@ class StageTable:
         ends = self._recomputed[:, number] - runs.starts[number] + start
         chosen = [start + np.flatnonzero(own[start:end]) for own, end in zip(self._in_class, ends)]
         recompute = frozenset(runs.names[index] for own in chosen for index in own.tolist())
-        places = tuple(own.residency(start, stop, level) for own, level in zip(self._offloads, self._levels[:, number]))
-        return Stage(runs.names[start:stop], group, recompute, places if any(map(any, places)) else ())
+        end = self._offloaded_inputs[number] - runs.starts[number] + start
+        inputs = frozenset(compress(runs.names[start:end], self._can_offload_input[start:end]))
+        ranks = zip(self._offloads, self._levels[:, number], self._buffer_bytes)
+        places = tuple(own.residency(start, stop, level, len(inputs) * size) for own, level, size in ranks)
+        return Stage(runs.names[start:stop], group, recompute, places if any(map(any, places)) else (), 0, inputs)
 
     def _over_budget(self, rank: RankCosts) -> np.ndarray:
         """Returns the excess bytes by [peak, run], with nothing recomputed or offloaded."""
@@ -89,17 +99,42 @@ class StageTable:
                 self._consider(runs[new], levels[:, new])
                 tried.append(levels)
 
+    def _weigh_offloading_inputs(self, runs: np.ndarray) -> None:
+        """Recomputes all, offloads the fewest inputs with which a run fits, and leaves any rest to the levels."""
+        offloads = list(enumerate(self._offloads))
+        runs = runs[
+            np.any([self._need(index, runs, self._ends(runs, True, True)) > 0 for index, _ in offloads], axis=0)
+        ]
+        everything, (low, high) = self._ends(runs, True, True), self._ends(runs, False, True)
+        lowest = [own.relief[runs, own.least_level(runs, 0 * runs)] for _, own in offloads]
+        while (low < high).any():
+            middle = (low + high) // 2
+            fits = np.all(
+                [self._need(index, runs, everything, middle) <= lowest[index] for index, _ in offloads], axis=0
+            )
+            low, high = np.where(fits, low, np.minimum(middle + 1, high)), np.where(fits, middle, high)
+        levels = [own.least_level(runs, self._need(index, runs, everything, high)) for index, own in offloads]
+        self._consider(runs, np.stack(levels), high)
+
     def _ends(self, runs: np.ndarray, *wholly: bool) -> np.ndarray:
         return np.stack([(self._runs.stops if each else self._runs.starts)[runs] for each in wholly])
 
-    def _consider(self, runs: np.ndarray, levels: np.ndarray) -> None:
-        """Keeps these levels of offload, with the least recomputation, for the runs that they make faster."""
+    def _consider(self, runs: np.ndarray, levels: np.ndarray, inputs: np.ndarray | None = None) -> None:
+        """Keeps these levels of offload for the runs that they make faster, with the least recomputation.
+
+        If it is given the position at which the offloaded inputs end, it recomputes everything.
+        """
         costs, everything = self._costs, self._ends(runs, True, True)
         reliefs = [own.relief[runs, each] for own, each in zip(self._offloads, levels)] or list(levels)
-        fits = np.all([self._need(index, runs, everything) <= each for index, each in enumerate(reliefs)], axis=0)
-        runs, levels, reliefs = runs[fits], levels[:, fits], [each[fits] for each in reliefs]
-        recomputed = self._ends(runs, *[costs.recompute == "all"] * 2)
-        if costs.recompute == "auto":
+        fits = np.all([self._need(i, runs, everything, inputs) <= each for i, each in enumerate(reliefs)], axis=0)
+        ends = self._runs.starts[runs] if inputs is None else inputs
+        count = self._inputs_before[ends] - self._inputs_before[self._runs.starts[runs]]
+        for own, each, size in zip(self._offloads, levels, self._buffer_bytes) if inputs is not None else ():
+            fits &= own.has_room(runs, each, count * size)
+        runs, levels, ends, count = runs[fits], levels[:, fits], ends[fits], count[fits]
+        reliefs = [each[fits] for each in reliefs]
+        recomputed = self._ends(runs, *[costs.recompute == "all" or inputs is not None] * 2)
+        if costs.recompute == "auto" and inputs is None:
             excesses = [excess.take(runs, 1) - relief for excess, relief in zip(self._excess, reliefs)]
             if (tight := np.flatnonzero(np.any([(each > 0).any(0) for each in excesses], axis=0))).size:
                 recomputed[:, tight] = self._cheapest(runs[tight], [each[:, tight] for each in excesses])
@@ -107,24 +142,40 @@ class StageTable:
         again = sum(own[ends] - own[starts] for own, ends in zip(costs.recompute_seconds, recomputed))
         seconds, steps = costs.plain_seconds[runs] + again, [rank.step_seconds[runs] for rank in costs.ranks]
         if self._offloads:
-            seconds += np.max([self._stalls(index, runs, own, recomputed) for index, own in enumerate(levels)], axis=0)
-            steps = [
-                step + own.extra_step_seconds[runs, each] for step, own, each in zip(steps, self._offloads, levels)
-            ]
+            stalls = []
+            for index, (own, each) in enumerate(zip(self._offloads, levels)):
+                disk_seconds, on_disk = own.on_disk(runs, each, count * self._buffer_bytes[index])
+                steps[index] = np.maximum(steps[index] + own.extra_step_seconds[runs, each], disk_seconds)
+                stalls.append((1 - on_disk) * self._stalls(index, runs, each, recomputed, False))
+                stalls[-1] += on_disk * self._stalls(index, runs, each, recomputed, True) if np.any(on_disk) else 0.0
+                stalls[-1] += self._input_stalls(index, runs, ends) if inputs is not None else 0.0
+            seconds += np.max(stalls, axis=0)
         step, groups = np.max(steps, axis=0), self._pace.groups
         better = groups * seconds + step < groups * self.seconds[runs] + self.step_seconds[runs]
         kept = runs[better]
         self.seconds[kept], self.step_seconds[kept] = seconds[better], step[better]
         self._recomputed[:, kept], self._levels[:, kept] = recomputed[:, better], levels[:, better]
+        self._offloaded_inputs[kept] = ends[better]
 
-    def _stalls(self, index: int, runs: np.ndarray, levels: np.ndarray, recomputed: np.ndarray) -> np.ndarray:
+    def _input_stalls(self, index: int, runs: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        costs = self._costs
+        by_key = [
+            sum(costs.costs.input_seconds(costs.group, costs.group[index], key, costs.size)) for key in self._runs.keys
+        ]
+        sums = costs.group_size * running(costs.can_offload_input * np.array(by_key)[self._runs.key_of])
+        return sums[ends] - sums[self._runs.starts[runs]]
+
+    def _stalls(
+        self, index: int, runs: np.ndarray, levels: np.ndarray, recomputed: np.ndarray, is_on_disk: bool
+    ) -> np.ndarray:
         """Returns the time for which a rank waits for its streamed units."""
         costs, order, starts = self._costs, self._offloads[index].order, self._runs.starts[runs]
         if (levels <= order.all_optimizer).all():
             return np.zeros(len(runs))
         fetch = partial(costs.costs.fetch_seconds, costs.group, costs.group[index])
         by_key = [
-            [sum(fetch(key, costs.size, costs.group_size, again)) for key in self._runs.keys] for again in (False, True)
+            [sum(fetch(key, costs.size, costs.group_size, again, is_on_disk)) for key in self._runs.keys]
+            for again in (False, True)
         ]
         plain, with_recompute = np.array(by_key)[:, self._runs.key_of]
         values, stalls = np.vstack([plain, costs.in_class * (with_recompute - plain)]), np.zeros(len(runs))
@@ -133,17 +184,23 @@ class StageTable:
             stalls += (np.take_along_axis(sums, ends, 1) - sums[:, starts]).sum(0)
         return stalls
 
-    def _need(self, index: int, runs: np.ndarray, recomputed: np.ndarray) -> np.ndarray:
-        """Returns a rank's bytes over budget once these units are recomputed."""
+    def _need(
+        self, index: int, runs: np.ndarray, recomputed: np.ndarray, inputs: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Returns a rank's bytes over budget once these units are recomputed, and these inputs offloaded."""
         rank, excess, starts = self._costs.ranks[index], self._excess[index].take(runs, 1), self._runs.starts[runs]
         peak_at, group = self._costs.peak_at.take(runs, 1), self._pace.group_size
-        for number, (savings, ends) in enumerate(zip(rank.savings, recomputed)):
+        remedies = list(zip(rank.savings, recomputed))
+        if inputs is not None:
+            remedies.append((rank.input_savings, inputs))
+            excess += (inputs > starts) * rank.input_buffer_bytes  # The next one comes back while one is in use.
+        for number, (savings, ends) in enumerate(remedies):
             # A unit ahead of the peak saves a copy for each group in flight, and a later one saves one fewer.
             first, saved = savings[starts], savings[ends]
             excess -= group * (
                 (self._pace.in_flight - 1) * (saved - first) + np.minimum(saved, savings[peak_at]) - first
             )
-            if group > 1:  # The unit at the peak also saves in the rest of its own group.
+            if group > 1 and number < len(recomputed):  # The unit at the peak also saves in the rest of its own group.
                 excess -= (ends > peak_at) * self._own_savings(rank, number)[:, None]
         return np.maximum(excess.max(0), rank.update_excess[runs])
 

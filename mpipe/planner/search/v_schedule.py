@@ -24,7 +24,7 @@ def v_starts(plan: Plan, costs: Costs) -> Iterator[Plan]:
     if any(len(replica.stages) > 1 for replica in plan.replicas):
         options = (_of_pipeline(each, costs) if len(each.stages) > 1 else repeat(each) for each in plan.replicas)
         yield from map(Plan, zip(*options))
-    if len(plan.replicas) == 1 and not any(map(any, map(plan.residency, plan.ranks))):
+    if len(plan.replicas) == 1 and not any(stage.offloads for stage in plan.replicas[0].stages):
         yield from (Plan((replica,)) for replica in _with_spare_device(plan, costs))
 
 
@@ -32,7 +32,7 @@ def _of_pipeline(replica: Replica, costs: Costs) -> Iterator[Replica]:
     first, *middle, last = (stage.shards for stage in replica.stages)
     if len(replica.stages[0].units) > 1:
         yield _with_first_unit_last(replica)
-    if not any(stage.residencies for stage in replica.stages):
+    if not any(stage.offloads for stage in replica.stages):
         yield from _around(replica, first, [*middle, last], costs)
         yield from _around(replica, last, [first, *middle], costs)
 
@@ -60,13 +60,19 @@ def _with_first_unit_last(replica: Replica) -> Replica:
     """Keeps the cuts, since an embedding takes next to no time. Its state joins that of the head."""
     first, *middle, last = replica.stages
     moved = frozenset(first.units[:1])
-    taken = tuple(Residency(moved if any(own) else frozenset()) for own in last.residencies)
-    left = tuple(Residency(own.optimizer - moved, own.streamed - moved) for own in first.residencies)
+    taken = tuple(_like_the_rest(moved, own) for own in last.residencies)
+    left = tuple(Residency(*(units - moved for units in own)) for own in first.residencies)
     front = Stage(first.units[:1], last.shards, first.recompute & moved, taken, last.deferred)
-    rest = Stage(
-        first.units[1:], first.shards, first.recompute - moved, left if any(map(any, left)) else (), first.deferred
+    rest = replace(first, units=first.units[1:], recompute=first.recompute - moved)
+    return replace(
+        replica, stages=(front, replace(rest, residencies=left if any(map(any, left)) else ()), *middle, last)
     )
-    return replace(replica, stages=(front, rest, *middle, last))
+
+
+def _like_the_rest(units: frozenset[str], others: Residency) -> Residency:
+    """Puts their optimizer state as far from the device as any other's."""
+    none = frozenset[str]()
+    return Residency(units if any(others) else none, none, units if others.uses_disk else none)
 
 
 def _seconds(shards: DeviceGroup, units: Sequence[str], size: int, costs: Costs) -> list[float]:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from mpipe.hardware.device import Device
-from mpipe.model.storage import DEVICE, HOST, TIERS, Place
+from mpipe.hardware.disk import ScratchFile
+from mpipe.model.storage import DEVICE, HOST, STAGED, TIERS, Place
 from mpipe.optim.norm import squared_norm
 from mpipe.optim.slot import Slot, Step
 from mpipe.planner.cost.workload import Workload
@@ -11,19 +12,21 @@ from mpipe.runtime.state.offloaded_step import OffloadedStep
 
 
 class RankOptimizer:
-    """A parameter is updated where its state is. If its weights are elsewhere, they and the gradients are staged."""
+    """A parameter is updated on the device if all of it is there. If not, what is outside host RAM is staged there."""
 
-    def __init__(self, slots: Mapping[Place, list[Slot]], workload: Workload, device: Device) -> None:
+    def __init__(
+        self, slots: Mapping[Place, list[Slot]], workload: Workload, device: Device, disk: ScratchFile | None = None
+    ) -> None:
         self._rule, self._slots, self._fused = workload.rule, slots, device.traits.fused
         self._chunks = {
             DEVICE: workload.chunk_elements(device.traits.chunk_elements),
             HOST: workload.host_chunk_elements,
         }
-        apart = (place for place in slots if TIERS[place].weights is not TIERS[place].optimizer)
-        self._staged = {place: OffloadedStep(slots[place], workload, device) for place in apart}
+        staged = [(slot, TIERS[place]) for place in STAGED for slot in slots.get(place, ())]
+        self._staged = OffloadedStep(staged, workload, device, disk) if staged else None
 
     def squared_gradient_norm(self) -> float:
-        total = 0.0
+        total = self._staged.squared_norm_on_disk() if self._staged else 0.0
         for tier in (HOST, DEVICE):
             gradients = [
                 slot.grad for place, own in self._slots.items() if TIERS[place].weights is tier for slot in own
@@ -35,10 +38,10 @@ class RankOptimizer:
     def step(self, step: Step) -> None:
         """Starts with the device's own parameters, so that a card updates those while the host does the rest."""
         for place, (tier, _) in TIERS.items():
-            if place in self._slots and place not in self._staged:
+            if place in self._slots and place not in STAGED:
                 with tier.scope():
                     self._rule.update(
                         self._slots[place], step, self._chunks[tier], self._fused if tier is DEVICE else ()
                     )
-        for staged in self._staged.values():
-            staged.apply(step)
+        if self._staged:
+            self._staged.apply(step)

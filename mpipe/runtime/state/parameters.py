@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mpipe.hardware.device import Device
+from mpipe.hardware.disk import ScratchFile
 from mpipe.hardware.meter import on_host
 from mpipe.model import TensorSpec, Unit, WeightSource
 from mpipe.model.storage import DEVICE, TIERS, Formats, ParameterStorage, Place, Storage
@@ -31,11 +32,16 @@ class Parameters:
     """Allocates the units' tensors in their formats and tiers, and binds them. A shared tensor is made once."""
 
     def __init__(
-        self, units: Sequence[Unit], device: Device, formats: Formats, residency: Residency = RESIDENT
+        self,
+        units: Sequence[Unit],
+        device: Device,
+        formats: Formats,
+        residency: Residency = RESIDENT,
+        disk: ScratchFile | None = None,
     ) -> None:
-        self._formats = formats
+        self._formats, self._disk = formats, disk
         streamed = [unit for unit in units if TIERS[residency.of(unit.name)].weights is not DEVICE]
-        self.prefetcher = Prefetcher(streamed, device, formats)
+        self.prefetcher = Prefetcher(streamed, device, formats, residency.disk_weights, disk)
         self._held: dict[str, _Held] = {}
         made: dict[str, Tensor] = {}
         for unit, spec in [(each, spec) for each in units for spec in each.spec.tensors]:
@@ -66,7 +72,7 @@ class Parameters:
         for piece in pieces:
             if (spec := piece.spec).trained:
                 storage = self._formats.storage(spec, self._held[spec.name].place)
-                self.slots[piece] = rule.slot(spec, self.weight(piece), self.gradient(piece), storage)
+                self.slots[piece] = rule.slot(spec, self.weight(piece), self.gradient(piece), storage, self._disk)
 
     def slots_by_place(self) -> dict[Place, list[Slot]]:
         by_place = defaultdict(list)
@@ -92,6 +98,11 @@ class Parameters:
                 for piece, master in masters[held.spec.name]:
                     master.copy_(self._rows(piece, values))
                 del values
+
+    def check_disk(self) -> None:
+        """Raises if the disk has failed, in which case nothing that was read from it or computed since can be kept."""
+        if self._disk:
+            self._disk.check()
 
     def zero_gradients(self) -> None:
         """Zeroes those on the device. The prefetcher zeroes the others as it fetches them."""

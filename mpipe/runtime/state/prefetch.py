@@ -1,7 +1,7 @@
-"""Units whose weights and gradients live in host RAM, and are fetched to the device ahead of use."""
+"""Units whose weights and gradients live in host RAM or on the disk, and are fetched to the device ahead of use."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mpipe.hardware.device import Copies, CopyEvent, Device
+from mpipe.hardware.device import Copier, Copies, CopyEvent, Device
+from mpipe.hardware.disk import ScratchFile
 from mpipe.hardware.meter import on_host
 from mpipe.model import TensorSpec, Unit
-from mpipe.model.storage import PREFETCH_BUFFERS, Format, Formats
+from mpipe.model.storage import BOUNCE_BYTES, PREFETCH_BUFFERS, Format, Formats
+from mpipe.runtime.state.disk_copies import DiskCopier
 
 
 class _Visit(NamedTuple):
@@ -44,13 +46,29 @@ class Prefetcher:
     it and is summed on the device, exactly as a resident unit's is.
     """
 
-    def __init__(self, units: Sequence[Unit], device: Device, formats: Formats) -> None:
+    def __init__(
+        self,
+        units: Sequence[Unit],
+        device: Device,
+        formats: Formats,
+        on_disk: Collection[str],
+        disk: ScratchFile | None,
+    ) -> None:
         self._device, self._formats = device, formats
         lengths = {
             unit.name: [self._offset(unit, None, of_gradients) for of_gradients in (False, True)] for unit in units
         }
-        self._homes = {name: Flat(*(device.pinned(each, torch.uint8) for each in own)) for name, own in lengths.items()}
+
+        def home(name: str, length: int) -> Tensor:
+            return (
+                disk.zeros((length,), torch.uint8) if disk and name in on_disk else device.pinned(length, torch.uint8)
+            )
+
+        self._homes = {name: Flat(*(home(name, each) for each in own)) for name, own in lengths.items()}
         longest = list(map(max, zip(*lengths.values())))
+        self._copier: Copier = device
+        if disk and on_disk:
+            self._copier = DiskCopier(device, disk, device.pinned(min(max(longest), BOUNCE_BYTES), torch.uint8))
         flats = (
             Flat(*(torch.zeros(length, dtype=torch.uint8, device=device.torch_device) for length in longest))
             for _ in units[:PREFETCH_BUFFERS]
@@ -79,9 +97,10 @@ class Prefetcher:
             self._fetch_next(buffer, [])  # So that there is an event to wait for, even with no samples.
         yield
         for buffer in self._buffers:
-            self._device.wait_for_copies(buffer.ready)
-        for name in self._homes.keys() - self._summed if training else ():
-            self._homes[name].gradients.zero_()
+            self._copier.wait_for_copies(buffer.ready)
+        with on_host():
+            for name in self._homes.keys() - self._summed if training else ():
+                self._homes[name].gradients.zero_()
 
     def queue(self, units: Iterable[Unit], is_backward: bool) -> None:
         """Queues a pass's units in their order. A buffer that is idle starts on the first of its own at once."""
@@ -99,7 +118,7 @@ class Prefetcher:
         buffer, home = self._buffer_of[unit.name], self._homes[unit.name]
         name, is_backward = buffer.visits.popleft()
         assert name == unit.name
-        self._device.compute_after(buffer.ready)
+        self._copier.compute_after(buffer.ready)
         gradients = buffer.flat.gradients[: len(home.gradients)]
         if is_backward and name not in self._summed:
             gradients.zero_()
@@ -117,7 +136,7 @@ class Prefetcher:
                 copies.append((buffer.flat.gradients[: len(home.gradients)], home.gradients))
             buffer.occupant = name
         with on_host():
-            buffer.ready = self._device.start_copies(copies)
+            buffer.ready = self._copier.start_copies(copies)
 
     def _format(self, spec: TensorSpec, of_gradients: bool) -> Format:
         return self._formats.gradient if of_gradients else self._formats.storage(spec).weight.format
