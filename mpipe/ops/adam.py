@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mpipe.ops import moments
 from mpipe.ops.launch import blocks, launch
+from mpipe.ops.moments import Moment
 
 _BLOCK = 2048
 Tensors = Sequence[Tensor]
@@ -49,7 +51,6 @@ def fused_adam_(
     master: Tensor, copy: Tensor | None, grad: Tensor, mean: Tensor, square: Tensor, step: AdamStep, seed: int
 ) -> None:
     """Steps, and rounds a 16-bit `master` stochastically, with noise from `seed`. `copy` gets the nearest values."""
-    beta1, beta2 = step.betas
     launch(
         "adam.step",
         blocks(master.numel(), _BLOCK),
@@ -60,15 +61,48 @@ def fused_adam_(
         mean=mean,
         square=square,
         count=master.numel(),
-        seed=seed % 2**63,
-        gradient_factor=float(step.gradient_factor),
-        # In fp32, 1 - 0.999 would be off by 1 part in 80,000.
-        mean_weight=1.0 - beta1,
-        square_weight=1.0 - beta2,
-        step_size=step.lr / (1 - beta1**step.number),
-        square_correction=1 / math.sqrt(1 - beta2**step.number),
-        eps=float(step.eps),
-        shrinkage=1.0 - step.lr * step.weight_decay,
+        **_scalars(step, seed),
         BLOCK=_BLOCK,
         num_warps=8,
     )
+
+
+def fused_8bit_adam_(
+    master: Tensor, copy: Tensor | None, grad: Tensor, mean: Moment, square: Moment, step: AdamStep, seed: int
+) -> None:
+    """Does the same with 8-bit moments. The step uses them as they are before they are rounded again."""
+    count, together = mean.scales.numel(), _BLOCK // moments.BLOCK
+    launch(
+        "adam.step_8bit",
+        blocks(count, together),
+        [master, mean.codes, mean.scales, square.codes, square.scales],
+        master=master,
+        copy=copy,
+        grad=grad,
+        mean=mean.codes,
+        mean_scales=mean.scales,
+        square=square.codes,
+        square_scales=square.scales,
+        count=count,
+        width=master.shape[-1],
+        **_scalars(step, seed),
+        LEAST_SCALE=moments.LEAST_SCALE,
+        BLOCKS=together,
+        BLOCK=moments.BLOCK,
+        num_warps=8,
+    )
+
+
+def _scalars(step: AdamStep, seed: int) -> dict[str, float]:
+    beta1, beta2 = step.betas
+    return {
+        "seed": seed % 2**63,
+        "gradient_factor": float(step.gradient_factor),
+        # In fp32, 1 - 0.999 would be off by 1 part in 80,000.
+        "mean_weight": 1.0 - beta1,
+        "square_weight": 1.0 - beta2,
+        "step_size": step.lr / (1 - beta1**step.number),
+        "square_correction": 1 / math.sqrt(1 - beta2**step.number),
+        "eps": float(step.eps),
+        "shrinkage": 1.0 - step.lr * step.weight_decay,
+    }

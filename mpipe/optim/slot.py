@@ -7,6 +7,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from mpipe.model import TensorSpec
+from mpipe.ops.moments import split_blocks
+
+SCALES = "_absmax"
+"""This ends the name of the scales of a tensor of 8-bit state."""
 
 
 class Step(NamedTuple):
@@ -35,8 +39,17 @@ class Slot:
     def has_master(self) -> bool:
         return self.master.dtype != self.weight.dtype
 
+    @property
+    def has_blocks(self) -> bool:
+        """Whether its state has a scale for each block of the last dimension."""
+        return any(name.endswith(SCALES) for name in self.state)
+
     def split(self, elements: int) -> Iterator["Slot"]:
-        """Yields flat parts, for rules that treat every element alone."""
+        """Yields contiguous views for rules that treat every element alone: flat ones, or matrices of whole blocks."""
         tensors = (self.weight, self.grad, self.master, *self.state.values())
-        for weight, grad, master, *state in zip(*(tensor.view(-1).split(elements) for tensor in tensors)):
+        if self.has_blocks:
+            parts = (split_blocks(tensor, self.weight.shape[-1], elements) for tensor in tensors)
+        else:
+            parts = (tensor.view(-1).split(elements) for tensor in tensors)
+        for weight, grad, master, *state in zip(*parts):
             yield Slot(self.spec, weight, grad, master, dict(zip(self.state, state)))
