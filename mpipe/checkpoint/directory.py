@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from mpipe.checkpoint.manifest import MANIFEST_FILE, Manifest, StoredTensor, read_manifest
+from mpipe.checkpoint.manifest import MANIFEST_FILE, Manifest, StoredTensor, amended_manifest, read_manifest
 from mpipe.checkpoint.reference import BaseReference
 from mpipe.checkpoint.retention import DIVERGED, Saved, by_merit, kept_updates, last_good
 from mpipe.checkpoint.slices import Written
@@ -64,7 +64,7 @@ class CheckpointDirectory:
     def amend(self, update: int, changes: dict[str, Any]) -> None:
         """Changes what a checkpoint says of the run. Its tensors stay as they are."""
         path = self._path(update)
-        write_atomically(path / MANIFEST_FILE, read_manifest(path).model_copy(update=changes).to_json())
+        write_atomically(path / MANIFEST_FILE, amended_manifest(path, changes))
         self._known.pop(path, None)
 
     def relocate_base(self, reference: BaseReference) -> None:

@@ -19,7 +19,7 @@ from mpipe.model.sequential.description import SequentialModel
 from mpipe.optim.loss_scale import LossScale
 from mpipe.utils.sizes import MIB, format_bytes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_FILE = "manifest.json"
 MAX_MANIFEST_BYTES = 256 * MIB
 
@@ -90,8 +90,7 @@ class Manifest(BaseModel):
     tensors: dict[str, StoredTensor] = {}
 
     def to_json(self) -> str:
-        document = json.loads(self.model_dump_json(by_alias=True))
-        return json.dumps(document | {_CHECKSUM: _checksum(document)}, separators=(",", ":"))
+        return _with_checksum(json.loads(self.model_dump_json(by_alias=True)))
 
     @property
     def decoder(self) -> CausalModel:
@@ -138,6 +137,18 @@ def read_manifest(folder: Path) -> Manifest:
     except (OSError, ValueError, RecursionError) as error:
         reason = first_problem(error) if isinstance(error, ValidationError) else error
         raise DamagedError(folder, f"{MANIFEST_FILE}: {reason}") from None
+
+
+def amended_manifest(folder: Path, changes: dict[str, Any]) -> str:
+    """Returns its text with only these keys changed, so that it keeps its format and gains nothing of a later one."""
+    changed = read_manifest(folder).model_copy(update=changes).model_dump_json(by_alias=True, include=set(changes))
+    document = json.loads((folder / MANIFEST_FILE).read_bytes())
+    document.pop(_CHECKSUM, None)
+    return _with_checksum(document | json.loads(changed))
+
+
+def _with_checksum(document: dict[str, Any]) -> str:
+    return json.dumps(document | {_CHECKSUM: _checksum(document)}, separators=(",", ":"))
 
 
 def _checksum(document: dict[str, Any]) -> int:

@@ -55,7 +55,7 @@ def fit(save_dir, updates):
     return mpipe.fit(layers, nn.MSELoss(), data, devices="cpu", batch_size=4, max_update=updates, save_dir=save_dir)
 
 
-def _write_base():
+def write_base():
     import tokenizers
     import transformers
 
@@ -78,7 +78,7 @@ def _write_fixtures():
     from mpipe.cli import main
 
     write_texts(Path())
-    _write_base()
+    write_base()
     unbroken = {}
     for name in (*RUNS, "fit"):
         for folder, updates in ((name, STOPPED_AT), ("unbroken", UPDATES)):
