@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-TritonKernel = Literal["rms_norm", "layer_norm", "swiglu", "gelu", "rotary", "residual", "cross_entropy", "adam"]
+TritonKernel = Literal["rms_norm", "layer_norm", "swiglu", "gelu", "rotary", "residual", "cross_entropy", "adam", "nf4"]
 TorchKernel = Literal["fp32_accumulation", "flash_window", "cudnn_attention", "flash_varlen", "efficient_varlen"]
 """These come with torch, but only some cards and builds have them or gain from them."""
 Kernel = TritonKernel | TorchKernel

@@ -11,6 +11,7 @@ from mpipe.errors import UserError
 from mpipe.interop.stores import Store
 from mpipe.model import TensorSpec
 from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.quantization import read_packed
 
 
 class Location(NamedTuple):
@@ -90,6 +91,9 @@ class ForeignWeights:
         return [key for key in self.shards[0].entries if key not in used]
 
     def read(self, spec: TensorSpec, rows: range) -> Tensor:
+        if spec.packing:
+            matrices = [self.shards[0].quantized(place.key) for place in self.naming.places(spec.dense)]
+            return read_packed(matrices, spec, rows)
         (shards, count), part = self._holders(spec), spec.part(rows) if spec.rows_each else rows
         starts = range(0, count * len(shards), count)
         spans = (range(max(part.start - start, 0), min(part.stop - start, count)) for start in starts)

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mpipe.errors import UserError
+from mpipe.hardware.kernels import Kernels
 from mpipe.interop.pickles import load_mapped
+from mpipe.ops.nf4 import Layout, PackedWeight
+from mpipe.ops.quantize import QuantizedMatrix, laid_out_codes, scales_from
 
 _ROWS_COMPARED = 1024
 
@@ -18,6 +22,19 @@ class Entry(NamedTuple):
     path: Path
     key: str
     shape: tuple[int, ...]
+    nf4: "Nf4Entries | None" = None
+    """With these, the key holds a matrix's codes, and reading it gives the dequantised values of this shape."""
+
+    def inputs_first(self) -> "Entry":
+        """Returns a quantised matrix as GPT-2's layers hold it, [in, out]. Any other is stored that way already."""
+        return self._replace(shape=self.shape[::-1], nf4=self.nf4._replace(is_transposed=True)) if self.nf4 else self
+
+
+class Nf4Entries(NamedTuple):
+    absmax: Entry
+    nested: tuple[Entry, float, Entry] | None
+    """With double quantisation: the levels, the offset and the absmax."""
+    is_transposed: bool = False
 
 
 @dataclass
@@ -38,24 +55,45 @@ class Store:
         return Store, (self.entries,)
 
     def read(self, name: str, axis: int, span: range) -> Tensor:
-        path, key, _ = self.entries[name]
+        path, key, _, nf4 = self.entries[name]
         index = (*[slice(None)] * axis, slice(span.start, span.stop))
+        if nf4:
+            return self.whole(name)[index]
         if path.suffix != ".safetensors":
             return self._unpickled(path)[key][index]
         with safe_open(path, "pt") as file:
             return file.get_slice(key)[index]
 
     def whole(self, name: str) -> Tensor:
-        path, key, _ = self.entries[name]
-        if path.suffix != ".safetensors":
-            return self._unpickled(path)[key]
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(key)
+        entry = self.entries[name]
+        if entry.nf4 is None:
+            return self._stored(entry)
+        layout = Layout(entry.shape[0], entry.shape[1], entry.nf4.nested is not None, entry.nf4.is_transposed)
+        codes = laid_out_codes([matrix := self.quantized(name)], layout)
+        return PackedWeight(layout, codes, matrix.scales, 0, torch.float32).dequantized(Kernels())
+
+    def quantized(self, name: str) -> QuantizedMatrix:
+        """Returns a matrix that is stored in NF4, as it is."""
+        entry = self.entries[name]
+        assert entry.nf4
+        absmax, nested, _ = entry.nf4
+        second = (self._stored(nested[0]), nested[1], self._stored(nested[2])) if nested else None
+        return QuantizedMatrix(
+            self._stored(entry).flatten().view(torch.uint8), scales_from(self._stored(absmax), second)
+        )
+
+    def _stored(self, entry: Entry) -> Tensor:
+        if entry.path.suffix != ".safetensors":
+            return self._unpickled(entry.path)[entry.key]
+        with safe_open(entry.path, "pt") as file:
+            return file.get_tensor(entry.key)
 
     def differ(self, one: str, other: str) -> bool:
         """Compares two tensors a few rows at a time."""
         if (shape := self.entries[one].shape) != self.entries[other].shape or not shape:
             return True
+        if self.entries[one].nf4 or self.entries[other].nf4:
+            return not self.whole(one).float().equal(self.whole(other).float())
         spans = (range(start, min(start + _ROWS_COMPARED, shape[0])) for start in range(0, shape[0], _ROWS_COMPARED))
         return not all(self.read(one, 0, span).float().equal(self.read(other, 0, span).float()) for span in spans)
 

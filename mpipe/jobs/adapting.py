@@ -15,7 +15,7 @@ from mpipe.interop.hf.adapters import WithUpdates, obstacle_to_holding
 from mpipe.interop.hf.blocks.named import HUB_CONFIGS
 from mpipe.interop.hf.models import translation_of
 from mpipe.interop.hf.peft_files import PeftAdapter
-from mpipe.jobs.base_model import has_tensor, open_base, open_checkpoint
+from mpipe.jobs.base_model import open_base, open_checkpoint
 from mpipe.jobs.job import Job
 from mpipe.jobs.pretrained import open_pretrained
 from mpipe.model import TensorSpec, WeightSource
@@ -35,15 +35,24 @@ def starting_weights(recipe: Recipe, pretrained: CausalModel, tuned: CausalModel
     def extended(weights: WeightSource) -> WeightSource:
         return tuned.with_fresh_adapters(WithNewTokens(weights, pretrained.vocab_size), recipe.settings.common.seed)
 
-    if not (start.updates and tuned.lora):
+    def merged() -> WeightSource:
+        if start.updates and tuned.nf4:
+            say(
+                f"Warning: the adapter of {name} is merged into weights that are then rounded to NF4, which loses "
+                "part of it. Use its own LoRA settings, or quantize=none."
+            )
         return extended(start.merged)
+
+    if not (start.updates and tuned.lora):
+        return merged()
     if obstacle := obstacle_to_holding(start.updates, own := translation_of(tuned).sites()):
         say(
             f"Warning: the adapter of {name} cannot go on learning, since {obstacle}. It is merged into the frozen "
             "weights, so this run can be exported whole, but not as an adapter for the original base."
         )
-        return extended(start.merged)
-    say(f"The adapter of {name} goes on learning.")
+        return merged()
+    if tuned.learns:
+        say(f"The adapter of {name} goes on learning.")
     return WithUpdates(extended(start.unadapted), start.updates, own)
 
 
@@ -62,7 +71,7 @@ def resumed_weights(resume: StoredCheckpoint, recipe: Recipe, say: Say) -> Store
 
 def referable(job: Job) -> list[TensorSpec]:
     """Returns the most tensors that the job's checkpoints may leave out. It reads no weights."""
-    frozen = [spec for spec in job.architecture.tensors.values() if not (spec.trained or spec.buffer_type)]
+    frozen = [spec for spec in job.architecture.tensors.values() if not (spec.trained or spec.dense.buffer_type)]
     if job.resume:
         reference = job.resume.manifest.reference
         return [spec for spec in frozen if reference and spec.name in reference.checksums]
@@ -75,13 +84,12 @@ def base_reference(job: Job, start: WeightSource, on_tensor: Callable[[], None])
         return start.manifest.reference if isinstance(start, StoredCheckpoint) else None
     for place in _lasting_bases(job.recipe):
         with suppress(UserError):
-            (model, weights), checksums = open_base(place), dict[str, int]()
+            base, checksums = open_base(place), dict[str, int]()
             is_start = place.name == job.recipe.settings.checkpoint.finetune_from_model
             for spec in referable(job):
                 on_tensor()
-                if has_tensor(model, spec):
-                    own = checksum(weights, spec)
-                    checksums |= {spec.name: own} if is_start or checksum(start, spec) == own else {}
+                if base.has(spec) and (is_start or checksum(start, spec) == checksum(base.weights, spec)):
+                    checksums[spec.name] = base.checksum(spec)
             if checksums:
                 return BaseReference.to(place, checksums)
     return None

@@ -9,10 +9,11 @@ from mpipe.checkpoint.manifest import read_manifest
 from mpipe.errors import Say, UserError
 from mpipe.interop.hf.models import computes_the_same, read_model, translation_of
 from mpipe.interop.hf.peft_files import AdapterContent, PeftAdapter
-from mpipe.jobs.base_model import has_tensor, open_base
+from mpipe.jobs.base_model import open_base
 from mpipe.jobs.pretrained import Pretrained, open_pretrained, pretrained_architecture, started_from
 from mpipe.model import TensorSpec
 from mpipe.model.causal import CausalModel
+from mpipe.model.quantization import packed_tensors
 from mpipe.utils.hub import Repository
 
 _ADVICE = "Export it whole, without adapter=true, or name the model that it started from with finetune_from_model=."
@@ -37,6 +38,11 @@ def as_adapter(name: str, moved_base: str | None, say: Say) -> tuple[AdapterCont
         raise UserError(f"{name} has a head of its own, which peft would tie to the embedding. {_ADVICE}")
     if architecture.vocab_size != published.vocab_size:
         say(f"Note: call resize_token_embeddings({architecture.vocab_size}) on the base before loading the adapter.")
+    if architecture.nf4 and not published.nf4:
+        say(
+            "Note: it was trained on the base in NF4. For the same results, load that with quantize=nf4, or with "
+            'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True).'
+        )
     content = AdapterContent(updates, replaced, [embedding], modules, _dropout(name), translation.has_other_parts)
     return content, base.pinned()
 
@@ -58,15 +64,17 @@ def _base_of(name: str, tuned: Pretrained, moved_base: str | None) -> Repository
 
 def _replaced(name: str, untied: CausalModel, tuned: Pretrained, base: Repository, is_tied: bool) -> dict[str, Tensor]:
     """Returns the frozen tensors that differ from the base's. peft can hold all but those of the linear layers."""
-    (model, weights), translation = open_base(base), translation_of(untied)
+    published, translation = open_base(base), translation_of(untied)
     linear = {each.module for each in translation.adaptable() if each.in_block}
 
     def differs(spec: TensorSpec) -> bool:
+        if spec.name in untied.packings:
+            return any(map(differs, packed_tensors(untied.packings[spec.name])))
         if tuned.reference and spec.name in tuned.reference.checksums:
             return False
         own = tuned.unadapted.read(spec, rows := range(spec.shape[0]))
         # A run in 16 bits has stored them rounded.
-        return not (has_tensor(model, spec) and weights.read(spec, rows).to(own.dtype).equal(own))
+        return not (published.has(spec) and published.weights.read(spec, rows).to(own.dtype).equal(own))
 
     changed = {}
     for spec in filter(differs, untied.tensors.values()):

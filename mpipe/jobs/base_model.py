@@ -1,26 +1,42 @@
 """Opens the published model that adapters belong to, and finds it again for a checkpoint that refers to it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mpipe.checkpoint.reference import BaseReference, checksum
 from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.errors import UserError
 from mpipe.interop.hf.models import read_model, translation_of
-from mpipe.model import Model, TensorSpec, WeightSource
-from mpipe.model.causal import untied
+from mpipe.model import TensorSpec, WeightSource
+from mpipe.model.causal import CausalModel, untied
+from mpipe.model.quantization import EitherFormat
 from mpipe.utils.hub import Repository
 
 
-def open_base(repository: Repository) -> tuple[Model, WeightSource]:
-    """Returns a published model and its weights. Its head counts as a tensor of its own, even if it is tied."""
+@dataclass(frozen=True)
+class Base:
+    """A published model. Its head counts as a tensor of its own, even if it is tied."""
+
+    model: CausalModel
+    weights: WeightSource
+    _checksums: dict[str, int] = field(default_factory=dict)
+
+    def has(self, spec: TensorSpec) -> bool:
+        own = self.model.tensors.get(spec.dense.name)
+        return own is not None and own.shape == spec.dense.shape
+
+    def checksum(self, spec: TensorSpec) -> int:
+        """A matrix that is quantised at loading is known by its published values, so checking it quantises nothing."""
+        stored = spec if spec.dense.name in self.model.packings else spec.dense
+        if stored.name not in self._checksums:
+            self._checksums[stored.name] = checksum(self.weights, stored)
+        return self._checksums[stored.name]
+
+
+def open_base(repository: Repository) -> Base:
     model = read_model(repository)
     weights = translation_of(model).read_weights(repository, lambda _: None)
-    return replace(model, tied=False), untied(model, weights)
-
-
-def has_tensor(model: Model, spec: TensorSpec) -> bool:
-    return spec.name in model.tensors and model.tensors[spec.name].shape == spec.shape
+    return Base(replace(model, tied=False), EitherFormat(untied(model, weights), model.packings))
 
 
 def open_checkpoint(folder: Path, moved_base: str | None = None) -> StoredCheckpoint:
@@ -32,15 +48,15 @@ def open_checkpoint(folder: Path, moved_base: str | None = None) -> StoredCheckp
     faults = []
     for place in [*map(Repository, filter(None, [moved_base])), *reference.places(folder)]:
         try:
-            model, weights = open_base(place)
+            base = open_base(place)
         except UserError as error:
             faults.append(str(error))
             continue
-        changed = (s for s in specs if not has_tensor(model, s) or checksum(weights, s) != reference.checksums[s.name])
+        changed = (s for s in specs if not base.has(s) or base.checksum(s) != reference.checksums[s.name])
         if (first := next(changed, None)) is None:
             found = BaseReference.to(place, reference.checksums)
-            return StoredCheckpoint(folder, stored.manifest.model_copy(update={"reference": found}), weights)
-        faults.append(f"{place.name} is not the model that they were trained on: its {first.name} differs.")
+            return StoredCheckpoint(folder, stored.manifest.model_copy(update={"reference": found}), base.weights)
+        faults.append(f"{place.name} is not the model that they were trained on: its {first.dense.name} differs.")
     raise UserError(
         f"{folder} holds only adapters, for the base model {reference.name}. {faults[0]} "
         "Put the original back, or say where it is now with finetune_from_model=."

@@ -24,11 +24,15 @@ from mpipe.jobs.base_model import open_checkpoint
 from mpipe.model import WeightSource
 from mpipe.model.causal import CausalModel, untied
 from mpipe.model.decoder.named import HUB_ARCHITECTURES, named_architecture
+from mpipe.model.decoder.options import Lora
 from mpipe.model.decoder.weights import CheckedFinite
+from mpipe.model.quantization import EitherFormat
 from mpipe.utils.hub import CONFIG_FILE, Repository
 
 
 class Pretrained(NamedTuple):
+    """Both sources read any block's matrix in full or in NF4."""
+
     merged: WeightSource
     unadapted: WeightSource
     """The same without the updates."""
@@ -51,6 +55,19 @@ def pretrained_architecture(name: str, only_plans: bool = False) -> CausalModel:
     return read_model(Repository(name))
 
 
+def pretrained_adapters(name: str) -> Lora | None:
+    """Returns adapters that can hold those of a run or of a peft folder, in every block."""
+    if checkpoint := find_checkpoint(name):
+        adapted = read_manifest(checkpoint).decoder
+    elif name not in HUB_ARCHITECTURES and not FairseqCheckpoint.find(name) and (adapter := PeftAdapter.find(name)):
+        adapted = PeftModel.of(adapter).adapted
+    else:
+        return None
+    # A run's adapters on the parts of one module are read as one update, of their summed rank.
+    parts = max((site.place[1] for site in translation_of(adapted).sites()), default=1) if checkpoint else 1
+    return adapted.lora and replace(adapted.lora, rank=adapted.lora.rank * parts, dropout=0.0)
+
+
 def pretrained_weights(
     name: str, architecture: CausalModel, say: Say = warn, moved_base: str | None = None
 ) -> WeightSource:
@@ -64,8 +81,9 @@ def open_pretrained(name: str, architecture: CausalModel, say: Say, moved_base: 
         stored = open_checkpoint(checkpoint, moved_base)
         adapted = stored.manifest.decoder
         updates = TrainedUpdates(translation_of(adapted).sites(), stored) if adapted.lora else None
-        unadapted = untied(adapted, stored)
-        return Pretrained(adapted.merge(unadapted), unadapted, updates, stored.manifest.reference)
+        unadapted = EitherFormat(untied(adapted, stored), adapted.merged.packings)
+        merged = EitherFormat(adapted.merge(unadapted)) if adapted.lora else unadapted
+        return Pretrained(merged, unadapted, updates, stored.manifest.reference)
     if moved_base:
         raise UserError(
             f"finetune_from_model names the moved base of a run, which {name} is not. "
@@ -77,7 +95,8 @@ def open_pretrained(name: str, architecture: CausalModel, say: Say, moved_base: 
         return _open_adapter(adapter, architecture, say)
     else:
         weights = CheckedFinite(translation_of(architecture).read_weights(Repository(name), say), name)
-    return Pretrained(weights, weights)
+    either = EitherFormat(weights, architecture.packings)
+    return Pretrained(either, either)
 
 
 def _open_adapter(adapter: PeftAdapter, planned: CausalModel, say: Say) -> Pretrained:
@@ -86,7 +105,8 @@ def _open_adapter(adapter: PeftAdapter, planned: CausalModel, say: Say) -> Pretr
     if not computes_the_same(model.adapted.merged, planned):
         raise UserError(f"{adapter.name} or its base has changed since mpipe planned. Run the command again.")
     merged, unadapted = (CheckedFinite(each, adapter.name) for each in (model.merged_weights(weights), weights))
-    return Pretrained(merged, unadapted, adapter if adapter.modules else None)
+    stored = EitherFormat(unadapted, model.adapted.packings)
+    return Pretrained(EitherFormat(merged), stored, adapter) if adapter.modules else Pretrained(stored, stored)
 
 
 def pretrained_tokenizer(name: str, say: Say = warn) -> Tokenizer | None:

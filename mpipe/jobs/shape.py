@@ -10,6 +10,7 @@ from mpipe.config.settings import Model
 from mpipe.errors import UserError
 from mpipe.interop.hf.lora_targets import ALL_LINEAR, Adaptable, resolve_targets
 from mpipe.interop.hf.models import translation_of
+from mpipe.jobs.quantizing import chosen_format
 from mpipe.model.causal import CausalModel
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.named import named_architecture
@@ -110,7 +111,7 @@ def _with_tuning(architecture: CausalModel, recipe: Recipe) -> CausalModel:
         raise UserError(f"train_layers={options.train_layers} is more than the model's {architecture.layers} blocks.")
     rank, alpha = options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank
     lora = Lora(rank, alpha, _own_targets(architecture, recipe), options.lora_dropout) if rank else None
-    return replace(architecture, train_layers=options.train_layers, lora=lora)
+    return replace(architecture, train_layers=options.train_layers, lora=lora, nf4=chosen_format(architecture, recipe))
 
 
 def _own_targets(architecture: CausalModel, recipe: Recipe) -> tuple[str, ...]:

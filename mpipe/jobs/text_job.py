@@ -34,7 +34,8 @@ from mpipe.interop.hf.base_files import BaseFiles
 from mpipe.interop.hf.configs import options_of, parse
 from mpipe.jobs import chat
 from mpipe.jobs.adapting import resumed_weights, starting_weights
-from mpipe.jobs.pretrained import pretrained_architecture, pretrained_files, trained_length
+from mpipe.jobs.pretrained import pretrained_adapters, pretrained_architecture, pretrained_files, trained_length
+from mpipe.jobs.quantizing import changed_format, check_frozen, format_notes
 from mpipe.jobs.remedies import Remedies, Words, another_run, narrower, unbound
 from mpipe.jobs.resuming import changed_training, refuse_to_resume
 from mpipe.jobs.shape import (
@@ -52,6 +53,7 @@ from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.lora import WithFreshAdapters
 from mpipe.model.decoder.named import named_architecture
 from mpipe.model.decoder.weights import InitialWeights
+from mpipe.model.quantization import EitherFormat
 from mpipe.planner.cost.workload import Workload
 
 
@@ -63,7 +65,7 @@ def check_recipe(recipe: Recipe) -> None:
         raise UserError("Set batch_size or max_tokens, or start from a recipe such as recipe=tiny.")
     locate_data(settings.task.data)
     if not settings.checkpoint.finetune_from_model:
-        resolve_architecture(recipe, None, None)
+        check_frozen(resolve_architecture(recipe, None, None), recipe)
 
 
 def prepare(recipe: Recipe, out: str | None, say: Say) -> None:
@@ -165,7 +167,14 @@ class TextJob:
             settled = self.resume.manifest.decoder.vocab_size if self.resume else None
             from_data = settled or rows_needed(self.recipe, self.corpus, self.pretrained.vocab_size)
         architecture = resolve_architecture(self.recipe, self.pretrained, from_data)
-        return architecture.for_inference if self.evaluating else architecture
+        if not self.evaluating:
+            check_frozen(architecture, self.recipe)
+            return architecture
+        # Adapters stay apart from weights in NF4, which could hold their sum only by rounding it.
+        source = self.recipe.settings.checkpoint.finetune_from_model
+        return replace(
+            architecture.for_inference, lora=pretrained_adapters(source) if architecture.nf4 and source else None
+        )
 
     @cached_property
     def training(self) -> TrainingFeed:
@@ -289,9 +298,8 @@ class TextJob:
                 f"add_bos_token makes samples of {job._feed.longest} tokens, and the model has {job._positions} "
                 "positions. Set max_target_positions to one more than tokens_per_sample."
             )
-        for note in (
-            (corpus.chat.warnings if corpus.chat else []) + job._feed.notes + job.length_warnings(job._feed.longest)
-        ):
+        of_the_model = job.length_warnings(job._feed.longest) + format_notes(job.architecture)
+        for note in (corpus.chat.warnings if corpus.chat else []) + job._feed.notes + of_the_model:
             say(note)
         return job
 
@@ -358,7 +366,7 @@ class TextJob:
             return resumed_weights(self.resume, self.recipe, say)
         source, seed = self.recipe.settings.checkpoint.finetune_from_model, self.recipe.settings.common.seed
         if not (source and self.pretrained):
-            return WithFreshAdapters(InitialWeights(cast(Architecture, self.architecture), seed), seed)
+            return WithFreshAdapters(EitherFormat(InitialWeights(cast(Architecture, self.architecture), seed)), seed)
         return starting_weights(self.recipe, self.pretrained, self.architecture, say)
 
     def tokenizer_for_text(self) -> Tokenizer | int:
@@ -433,6 +441,7 @@ class TextJob:
         before = with_dropout_of(manifest.decoder, current)
         then, now = (model_settings(each) | tuning_settings(each) for each in (before, current))
         changes = [f"{key} was {then[key]} and is now {now[key]}" for key in now if then[key] != now[key]]
+        changes += changed_format(manifest, current, self.recipe)
         if before != current and not changes:
             changes.append("the arch is another")
         refuse_to_resume(self.recipe, changes + changed_training(manifest, self.recipe.settings, self.data_identity))

@@ -16,6 +16,7 @@ from mpipe.model.storage import Format, Formats
 from mpipe.ops.activation import Name
 from mpipe.ops.interface import Ops
 from mpipe.ops.loss import cross_entropy_
+from mpipe.ops.nf4 import Layout, PackedWeight, Scales
 from mpipe.ops.products import accumulate
 from mpipe.ops.residual import Mask
 from mpipe.ops.rotary import HeadNorm
@@ -52,6 +53,7 @@ class Cases:
             "residual": self._residual,
             "cross_entropy": self._cross_entropy,
             "adam": self._adam,
+            "nf4": self._nf4,
             "fp32_accumulation": self._accumulation,
             "flash_window": partial(self._attention, window=self._length // 4),
             "cudnn_attention": partial(self._attention, window=None),
@@ -162,6 +164,20 @@ class Cases:
             return results
 
         return run
+
+    def _nf4(self) -> Case:
+        """Takes random codes for two interleaved matrices, and for a transposed one with plain scales."""
+        height, weights = 2 * (self._rows // 2), []
+        interleaved = Layout(height, self._width, True, period=2, matrices=((range(1),), (range(1, 2),)))
+        for layout in (interleaved, Layout(self._rows, self._width, False, is_transposed=True)):
+            blocks, constants = map(sum, layout.scale_sizes)
+            absmax = self._bytes(blocks) if layout.is_double else self._random(blocks).float()
+            scales = Scales(absmax, self._random(constants).float())
+            weights.append(PackedWeight(layout, self._bytes(layout.height, layout.code_width), scales, 0, self._dtype))
+        return lambda kernels: [weight.dequantized(kernels) for weight in weights]
+
+    def _bytes(self, *shape: int) -> Tensor:
+        return torch.randint(256, shape, generator=self._generator, device=self._device, dtype=torch.uint8)
 
     def _accumulation(self) -> Case:
         y, x = (self._random(self._length, self._width) for _ in range(2))

@@ -110,7 +110,8 @@ class Model(ABC):
 
     @cached_property
     def largest_tensor(self) -> int:
-        return max(tensor.elements for tensor in self.tensors.values())
+        """The most fp32 elements that loading one tensor takes. One that is quantised lies beside its codes."""
+        return max(spec.dense.elements + (spec.elements // 3 if spec.packing else 0) for spec in self.tensors.values())
 
     @cached_property
     def learns(self) -> bool:
@@ -122,5 +123,5 @@ class Model(ABC):
         return min(map(len, self.whole))
 
     def count_parameters(self, trained_only: bool = False) -> int:
-        specs = self.tensors.values()
+        specs = {spec.dense.name: spec.dense for spec in self.tensors.values()}.values()
         return sum(spec.elements for spec in specs if spec.trained or not (trained_only or spec.buffer_type))

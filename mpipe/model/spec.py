@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from mpipe.ops.nf4 import Layout
+
 Axis = Literal["kv_heads", "ffn", "vocab"]
 CostKey = str
 """Units with equal keys take the same time and memory, so one of them is measured."""
@@ -32,6 +34,13 @@ class Matrix(NamedTuple):
     """Its place among the `rows_each` rows of every head or column."""
 
 
+class Packing(NamedTuple):
+    """A frozen tensor that is held in NF4, as three buffers."""
+
+    dense: "TensorSpec"
+    layout: Layout
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """A parameter or a buffer."""
@@ -49,7 +58,7 @@ class TensorSpec:
     partial: bool = False
     """Every rank of the stage holds it whole, but has only a part of its gradient."""
     buffer_type: str | None = None
-    """torch's name for it, if this is a buffer of a user's layer."""
+    """torch's name for it, if this is a buffer."""
     is_vocabulary: bool = False
     """It has a row for each token."""
     initial_value: float | None = None
@@ -58,6 +67,13 @@ class TensorSpec:
     """It has a bias or a norm's gain for each expert or head, so AdamW does not decay it."""
     stays_fp32: bool = False
     """The model wants it unrounded, as a router's bias. So it is held in fp32 while it is frozen."""
+    packing: Packing | None = None
+    """The tensor whose codes or scales this buffer holds."""
+
+    @property
+    def dense(self) -> "TensorSpec":
+        """The tensor as the model's mathematics has it."""
+        return self.packing.dense if self.packing else self
 
     @property
     def row_size(self) -> int:

@@ -12,6 +12,7 @@ from mpipe.ops.embedding import Lookup
 from mpipe.ops.gradients import DeferredGradients
 from mpipe.ops.linear import Adapter, Linear
 from mpipe.ops.loss import AllReduce, ChunkedLoss, HeadAdapter
+from mpipe.ops.nf4 import PackedWeight
 from mpipe.ops.norm import Norm
 from mpipe.ops.products import matmul_nt
 from mpipe.ops.residual import DrawMask, Dropout, Mask, Residual, draw_own_mask_
@@ -29,7 +30,7 @@ class Ops:
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Tensor | PackedWeight,
         adapters: Sequence[Adapter] = (),
         scale: float = 1.0,
         dropout: float = 0.0,

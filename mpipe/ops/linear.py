@@ -14,6 +14,7 @@ from torch.autograd import Function
 
 from mpipe.hardware.kernels import Kernels
 from mpipe.ops.gradients import DeferredGradients, gradient_of
+from mpipe.ops.nf4 import PackedWeight
 from mpipe.ops.products import accumulate, addmm_nn_, addmm_nt_, matmul_nn, matmul_nt
 from mpipe.ops.residual import DrawMask, Mask, draw_own_mask_
 
@@ -39,7 +40,8 @@ class Adapter(NamedTuple):
 class Linear:
     """Multiplies by a weight and its adapters, which are joined so that all take only two more products per pass."""
 
-    weight: Tensor
+    weight: Tensor | PackedWeight
+    """A packed one is dequantised for each product, so that no pass keeps it."""
     adapters: Sequence[Adapter]
     scale: float
     kernels: Kernels
@@ -59,7 +61,8 @@ class Linear:
 
     @property
     def _parameters(self) -> list[Tensor]:
-        return [self.weight, *(factor for adapter in self.adapters for factor in adapter[:2])]
+        own = [self.weight] if isinstance(self.weight, Tensor) else []
+        return [*own, *(factor for adapter in self.adapters for factor in adapter[:2])]
 
     def joined_adapters(self) -> tuple[Tensor, ...]:
         """Returns the rows and columns of one adapter that equals them all, or nothing if there are none."""
@@ -75,7 +78,8 @@ class Linear:
         self, x: Tensor, is_column: bool, bias: Tensor | None, joined: Sequence[Tensor], kept: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the result, and the adapters' scaled low-rank activation."""
-        weight, kernels = self.weight, self.kernels
+        kernels = self.kernels
+        weight = self.weight if isinstance(self.weight, Tensor) else self.weight.dequantized(kernels)
         if not joined:
             return matmul_nt(x, weight, bias, x.dtype, kernels) if is_column else matmul_nn(x, weight, kernels), None
         # The large product goes last, since it can add to a result at no cost. The thin one would only move bytes.
@@ -133,7 +137,7 @@ class Linear:
 
         The one that was the layer's input may come with the adapters' masks.
         """
-        if self.weight.requires_grad:
+        if isinstance(self.weight, Tensor) and self.weight.requires_grad:
             accumulate(gradient_of(self.weight), y, x, self.kernels)
         if low_y is None or low_x is None:
             return

@@ -20,10 +20,13 @@ from mpipe.training.run_logger import RunLogger
 
 def checkpoint_bytes(job: Job, precisions: Iterable[Precision], left_out: Iterable[TensorSpec]) -> int:
     """Returns the most that a checkpoint takes without these frozen tensors."""
-    workload, elements = job.workload, sum(spec.elements for spec in left_out)
-    return max(
-        workload.checkpoint_bytes(each) - workload.formats(each).weight.nbytes(elements) for each in set(precisions)
-    )
+    workload, specs = job.workload, list(left_out)
+
+    def size(precision: Precision) -> int:
+        storage = workload.formats(precision).storage
+        return workload.checkpoint_bytes(precision) - sum(storage(s).weight.format.nbytes(s.elements) for s in specs)
+
+    return max(map(size, set(precisions)))
 
 
 class RunState(NamedTuple):

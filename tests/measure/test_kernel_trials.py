@@ -93,7 +93,10 @@ def test_a_kernel_that_is_wrong_anywhere_is_left_out_or_refused(card, kernel, ar
 
 @pytest.mark.parametrize(
     ("kernel", "argument", "left_out"),
-    [("adam.step", "mean", {"adam"}), ("tiles.add_rows", "total", set(TRITON_KERNELS) - {"cross_entropy", "adam"})],
+    [
+        ("adam.step", "mean", {"adam"}),
+        ("tiles.add_rows", "total", set(TRITON_KERNELS) - {"cross_entropy", "adam", "nf4"}),
+    ],
 )
 def test_a_kernel_that_forgets_what_it_should_add_to_is_left_out(card, kernel, argument, left_out):
     def forget_and_run(launched):

@@ -322,8 +322,10 @@ def test_kernels_move_the_bytes_that_the_tracer_counts_and_stay_inside_their_ten
         for name, tensor in launched.arguments.items():
             if isinstance(tensor, torch.Tensor):
                 own = addresses[(addresses >= tensor.data_ptr()) & (addresses < tensor.data_ptr() + tensor.nbytes)]
-                is_cached = name in ("weight", "bias", "table", "positions", "query_gain", "key_gain")
-                moved, found = moved + tensor.itemsize * len(np.unique(own) if is_cached else own), found + len(own)
+                is_cached = name in ("weight", "bias", "table", "positions", "query_gain", "key_gain", "absmax")
+                # Which of NF4's levels are looked up depends on the codes.
+                count = tensor.numel() if name == "constants" else len(np.unique(own) if is_cached else own)
+                moved, found = moved + tensor.itemsize * count, found + len(own)
         assert found == len(addresses)
         assert moved == pytest.approx(launched.moved_bytes, rel=0.005), launched.kernel
         launches.append(launched.kernel)

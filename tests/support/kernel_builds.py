@@ -24,6 +24,7 @@ from mpipe.hardware.traits import card_traits
 from mpipe.model import ParallelGroup
 from mpipe.model.decoder.named import named_architecture
 from mpipe.model.decoder.options import Lora
+from mpipe.model.quantization import Nf4
 from mpipe.ops.interface import Ops
 from mpipe.ops.launch import compiling, find_kernel, intercepting
 from mpipe.optim.rule import rule_for
@@ -40,6 +41,7 @@ MODELS = [
     replace(named_architecture("qwen2_5_7b"), layers=1),
     replace(named_architecture("qwen3_8b"), layers=1),
     replace(named_architecture("qwen3_8b"), layers=1, lora=Lora(16, 32.0, ("q", "v"))),
+    replace(named_architecture("qwen3_8b"), layers=1, lora=Lora(16, 32.0, ("q", "v")), nf4=Nf4()),
 ]
 TRAITS = replace(card_traits((8, 0), True), fused=frozenset(TRITON_KERNELS))
 

@@ -13,6 +13,7 @@ from mpipe.interop.hf.family import Config
 from mpipe.interop.hf.gpt2 import Gpt2Config
 from mpipe.interop.hf.gpt_neo import GptNeoConfig
 from mpipe.interop.hf.llama import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
+from mpipe.interop.hf.quantization_config import without_nf4
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.transformers.skeleton import quietly
 from mpipe.utils.hub import CONFIG_FILE, Repository
@@ -62,7 +63,7 @@ def parse(document: dict[str, Any]) -> "PreTrainedConfig":
     _Depth.model_validate(document)
     try:
         with quietly():
-            config: PreTrainedConfig = AutoConfig.for_model(**deepcopy(document))
+            config: PreTrainedConfig = AutoConfig.for_model(**deepcopy(without_nf4(document)))
             if getattr(config, "rope_parameters", None):
                 config.standardize_rope_params()  # As the model does again, when every key has been set.
     except Exception as error:  # Its checks raise every kind.
@@ -104,9 +105,9 @@ def to_document(config: "PreTrainedConfig") -> dict[str, Any]:
 
 
 def mathematics(architecture: Architecture) -> Architecture:
-    """Returns the architecture in one spelling, and without what only training depends on."""
+    """Returns the architecture in one spelling, and without what only training or storage depends on."""
     windows = tuple(map(architecture.window, range(architecture.layers)))
-    spelled = replace(architecture, windows=windows, head_size=architecture.head_dim)
+    spelled = replace(architecture, windows=windows, head_size=architecture.head_dim, nf4=None)
     return replace(spelled, init="gpt2", dropout=0.0, attention_dropout=0.0, activation_dropout=0.0)
 
 

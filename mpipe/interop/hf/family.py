@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
 from mpipe.interop.fields import Count
+from mpipe.interop.hf.quantization_config import refusal
 from mpipe.interop.naming import Naming
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.decoder.options import Activation
@@ -62,7 +63,7 @@ class Config(BaseModel):
     @classmethod
     def _refuse_quantized(cls, value: Any) -> Any:
         if value is not None:
-            raise ValueError("the weights are quantized, so start from the original model")
+            raise ValueError(f"the {refusal(value)}, so start from the original model")
         return value
 
     @field_validator("auto_map")

@@ -10,6 +10,7 @@ from mpipe.interop.hf.blocks.reader import read_blocks
 from mpipe.interop.hf.blocks.translation import BlocksTranslation
 from mpipe.interop.hf.configs import FAMILIES, options_of, parse, read_config
 from mpipe.interop.hf.decoder_translation import DecoderTranslation
+from mpipe.interop.hf.quantization_config import without_nf4
 from mpipe.interop.hf.translation import Translation
 from mpipe.model.causal import CausalModel
 from mpipe.model.decoder.architecture import Architecture
@@ -37,7 +38,7 @@ def read_model(repository: Repository) -> CausalModel:
 
 def published_config(repository: Repository) -> dict[str, Any]:
     document = repository.json(CONFIG_FILE)
-    return document if document and _needs_blocks(document) else read_config(repository).to_diff_dict()
+    return without_nf4(document) if document and _needs_blocks(document) else read_config(repository).to_diff_dict()
 
 
 def _needs_blocks(document: dict[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from mpipe.interop.stores import Entry, Store
 from mpipe.model import WeightSource
 from mpipe.model.causal import CausalModel
 from mpipe.model.decoder.options import Lora
+from mpipe.model.quantization import Nf4
 
 
 class PeftModel(NamedTuple):
@@ -29,7 +30,7 @@ class PeftModel(NamedTuple):
         targets = {each.target for each in translation_of(base).adaptable() if each.module in adapter.modules}
         rank = max(map(adapter.config.rank, adapter.modules), default=0)
         lora = Lora(rank, rank, tuple(sorted(targets))) if targets else None
-        adapted = replace(base, vocab_size=rows, tied=is_tied, lora=lora)
+        adapted = replace(base, vocab_size=rows, tied=is_tied, lora=lora, nf4=_without_replaced(adapter, base))
         sizes = {
             site.module: (site.sizes[1], site.sizes[2] * site.place[1]) for site in translation_of(adapted).sites()
         }
@@ -49,13 +50,19 @@ class PeftModel(NamedTuple):
         known = {key for spec in untied.tensors.values() for key in translation.keys(spec)}
         if unknown := [key for key in adapter.replaced if key not in known]:
             raise UserError(f"{adapter.name} holds {unknown[0]}, which mpipe has no place for. {MERGE_ADVICE}")
-        return translation.with_replaced(
-            weights, {**adapter.replaced, **_vocabulary_entries(adapter, self.base)}, adapter.name
-        )
+        replaced = {**adapter.replaced, **_vocabulary_entries(adapter, self.base)}
+        return translation.with_replaced(weights, replaced, adapter.name)
 
     def merged_weights(self, unadapted: WeightSource) -> WeightSource:
         fresh = self.adapted.with_fresh_adapters(unadapted, seed=0)
         return self.adapted.merge(WithUpdates(fresh, self.adapter, translation_of(self.adapted).sites()))
+
+
+def _without_replaced(adapter: PeftAdapter, base: CausalModel) -> Nf4 | None:
+    """Returns the base's format, in which the matrices that the adapter holds whole are not quantised."""
+    keys = translation_of(base).keys
+    own = [name for name, packing in base.packings.items() if adapter.replaced.keys() & set(keys(packing.dense))]
+    return base.nf4 and replace(base.nf4, trained=tuple(own))
 
 
 def _vocabulary_entries(adapter: PeftAdapter, base: CausalModel) -> dict[str, Entry]:

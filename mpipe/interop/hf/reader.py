@@ -9,9 +9,12 @@ from mpipe.errors import Say, UserError, first_few
 from mpipe.interop.hf.configs import mathematics, options_of, read_config
 from mpipe.interop.hf.family import Config
 from mpipe.interop.hf.peft_config import ADAPTER_CONFIG_FILE
+from mpipe.interop.hf.quantization_config import Matrices, check_planned, declared_format, nf4_options, stored_format
 from mpipe.interop.naming import ForeignWeights, Naming
+from mpipe.interop.nf4_files import gather_nf4
 from mpipe.interop.stores import Store
 from mpipe.model.decoder.architecture import Architecture
+from mpipe.model.quantization import Nf4
 from mpipe.utils.hub import CONFIG_FILE, Repository
 
 WEIGHTS_FILE = "model.safetensors"
@@ -20,13 +23,29 @@ DERIVED = re.compile(r"\.(attn|attention)\.(bias|masked_bias)$|rotary_emb\.inv_f
 
 
 def read_architecture(repository: Repository) -> Architecture:
-    """Returns the architecture, and downloads no weights. Those already here may show that the head is not tied."""
-    options = options_of(read_config(repository))
+    """Returns the architecture, and downloads no weights. Those already here show what is tied and what is in NF4."""
+    options, declared = options_of(read_config(repository)), nf4_options(repository.json(CONFIG_FILE) or {})
     architecture = options.architecture()
+    if declared:
+        architecture = replace(architecture, nf4=declared_format(declared, _matrices(architecture, options)))
     with suppress(UserError):
-        if architecture.tied and has_own_head(_open(replace(repository, downloads=False), options), options.naming):
-            return replace(architecture, tied=False)
+        if architecture.tied or declared:
+            store = _open(replace(repository, downloads=False), options)
+            is_tied = architecture.tied and not has_own_head(store, options.naming)
+            return replace(architecture, tied=is_tied, nf4=_format(store, architecture, options) if declared else None)
     return architecture
+
+
+def _matrices(architecture: Architecture, options: Config) -> Matrices:
+    return {
+        name: [options.prefix + place.key.removesuffix(".weight") for place in options.naming.places(packing.dense)]
+        for name, packing in architecture.packable.items()
+    }
+
+
+def _format(store: Store, architecture: Architecture, options: Config) -> Nf4:
+    matrices = _matrices(architecture, options)
+    return stored_format(matrices, lambda module: store.entries.get(f"{module.removeprefix(options.prefix)}.weight"))
 
 
 def read_weights(repository: Repository, architecture: Architecture, say: Say) -> ForeignWeights:
@@ -50,6 +69,8 @@ def read_weights(repository: Repository, architecture: Architecture, say: Say) -
         store.entries.setdefault(tokens, store.entries.pop(head))
     weights = ForeignWeights(options.naming, [store])
     weights.check(architecture, name)
+    is_nf4 = nf4_options(repository.json(CONFIG_FILE) or {}) is not None
+    check_planned(architecture.nf4, _format(store, architecture, options) if is_nf4 else None, name)
     if unused := [key for key in weights.unused_keys(architecture) if not DERIVED.search(key)]:
         listed = first_few([store.entries[key].key for key in unused], 4)
         say(f"Warning: the {CONFIG_FILE} of {name} has no place for {len(unused)} of its tensors: {listed}.")
@@ -70,8 +91,17 @@ def has_own_head(store: Store, naming: Naming) -> bool:
 
 
 def _open(repository: Repository, options: Config) -> Store:
-    store = Store.open(weight_files(repository, options.transformers_weights))
+    store = open_weights(repository, options.transformers_weights)
     store.entries = {key.removeprefix(options.prefix): entry for key, entry in store.entries.items()}
+    if options.naming.inputs_first:
+        head = options.naming.modules["head"]
+        store.entries |= {key: entry.inputs_first() for key, entry in store.entries.items() if key != head}
+    return store
+
+
+def open_weights(repository: Repository, named: str | None) -> Store:
+    store = Store.open(weight_files(repository, named))
+    gather_nf4(store, repository.name, nf4_options(repository.json(CONFIG_FILE) or {}) is not None)
     return store
 
 

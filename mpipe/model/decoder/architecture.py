@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -14,6 +15,9 @@ from mpipe.model.decoder.options import DecoderOptions
 from mpipe.model.decoder.positions import RotaryTable
 from mpipe.model.decoder.units import Attention, DecoderUnit, Embedding, Head, Mlp
 from mpipe.model.decoder.whole import LanguageModel
+from mpipe.model.quantization import Packings, with_packed_matrices
+from mpipe.model.spec import Packing
+from mpipe.ops.nf4 import Layout
 
 MOST_LAYERS = 512
 UNIT_TYPES: dict[str, type[DecoderUnit]] = {"embed": Embedding, "attn": Attention, "mlp": Mlp, "head": Head}
@@ -43,7 +47,8 @@ class Architecture(DecoderOptions, Model):
     @property
     def merged(self) -> "Architecture":
         """The plain model that the adapters merge into. One on the embedding or the head unties the two."""
-        return replace(self.plain, tied=self.tied and not (self._adapts("embed") or self._adapts("head")))
+        nf4 = self.nf4 and self.nf4.after_training(self.packings, self.tensors)
+        return replace(self.plain, tied=self.tied and not (self._adapts("embed") or self._adapts("head")), nf4=nf4)
 
     @property
     def for_inference(self) -> "Architecture":
@@ -61,12 +66,36 @@ class Architecture(DecoderOptions, Model):
     def usual_matrix(self) -> int:
         return self.dim * self.ffn_dim
 
+    @cached_property
+    def packable(self) -> Packings:
+        """The blocks' matrices, divided and turned as the model's family in `transformers` has them."""
+        is_double, found = not self.nf4 or self.nf4.double_quantization, {}
+        is_stacked = self.scale_scores and not self.rotary  # GPT-2 has its queries, keys and values in one matrix.
+        for unit in (_frozen(self._described(kind, layer)) for layer in range(self.layers) for kind in self.block):
+            for spec in (each for each in unit.tensors if each.matrices and each.role in ("in_weight", "out_weight")):
+                spans = tuple(matrix.rows for matrix in spec.matrices)
+                matrices = (spans,) if is_stacked and unit.axis == "kv_heads" else tuple((rows,) for rows in spans)
+                layout = Layout(spec.shape[0], self.dim, is_double, spec.role == "out_weight", spec.rows_each, matrices)
+                found[spec.name] = Packing(spec, layout)
+        return found
+
+    @cached_property
+    def packings(self) -> Packings:
+        """The matrices that are held in NF4 while they are frozen."""
+        return self.nf4.covered(self.packable) if self.nf4 else {}
+
     def describe_units(self) -> list[UnitSpec]:
+        if self.train_layers == 0 and self.lora:
+            units = map(_frozen, replace(self, train_layers=None).describe_units())
+            return [replace(unit, runs_backward=False, can_defer=False, shared_input_masks=0) for unit in units]
         embed, head = Embedding.describe(self, "embed"), Head.describe(self, "head")
         if self.train_layers is not None or self.lora:
             embed = replace(self._adapted(embed), runs_backward=self._adapts("embed"))
             head = replace(self._adapted(head), runs_backward=self.train_layers != 0)
-        return [embed, *(self._block_unit(kind, layer) for layer in range(self.layers) for kind in self.block), head]
+        blocks = [self._block_unit(kind, layer) for layer in range(self.layers) for kind in self.block]
+        if self.nf4:
+            blocks = [with_packed_matrices(unit, self.packings, self.packable) for unit in blocks]
+        return [embed, *blocks, head]
 
     def build_unit(self, name: str, share: Share, kernels: Kernels, group: ParallelGroup) -> DecoderUnit:
         return UNIT_TYPES[name.partition(".")[0]](self.units[name], self, share, kernels, group)
@@ -111,8 +140,11 @@ class Architecture(DecoderOptions, Model):
     def as_module(self, weights: WeightSource) -> nn.Module:
         return LanguageModel(self, weights)
 
+    def _described(self, kind: str, layer: int) -> UnitSpec:
+        return UNIT_TYPES[kind].describe(self, f"{kind}.{layer}")
+
     def _block_unit(self, kind: str, layer: int) -> UnitSpec:
-        unit = UNIT_TYPES[kind].describe(self, f"{kind}.{layer}")
+        unit = self._described(kind, layer)
         if layer < self.frozen_layers:
             frozen = replace(_frozen(unit), cost_key=f"frozen_{unit.cost_key}", can_defer=False)
             return replace(frozen, runs_backward=self._adapts("embed"))

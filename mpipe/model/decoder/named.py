@@ -29,6 +29,8 @@ def llama(layers: int, dim: int, ffn_dim: int, query_heads: int, kv_heads: int, 
     return replace(shape, qkv_bias=False, attention_out_bias=False, mlp_bias=False, dropout=0.0, attention_dropout=0.0)
 
 
+_LLAMA3_ROTARY = Rotary(5e5, 131072, "llama3", factor=8.0, original_context=8192, turns=(1.0, 4.0))
+
 ARCHITECTURES = {
     # Pre-norm, as up to fairseq 0.10. Later releases made this one architecture post-norm.
     "transformer_lm": Architecture(6, 512, 2048, 8, activation="relu", attention_dropout=0.0),
@@ -64,6 +66,10 @@ ARCHITECTURES = {
     "qwen3_8b": replace(
         llama(36, 4096, 12288, 32, 8, Rotary(1e6, 40960)), vocab_size=151936, qk_norm=True, norm_eps=1e-6
     ),
+    "qwen3_32b": replace(
+        llama(64, 5120, 25600, 64, 8, Rotary(1e6, 40960)), vocab_size=151936, head_size=128, qk_norm=True, norm_eps=1e-6
+    ),
+    "llama3_70b": replace(llama(80, 8192, 28672, 64, 8, _LLAMA3_ROTARY), vocab_size=128256),
 }
 
 HUB_ARCHITECTURES = {
@@ -77,6 +83,8 @@ HUB_ARCHITECTURES = {
     "HuggingFaceTB/SmolLM2-135M": "smollm2_135m",
     "Qwen/Qwen2.5-7B": "qwen2_5_7b",
     "Qwen/Qwen3-8B": "qwen3_8b",
+    "Qwen/Qwen3-32B": "qwen3_32b",
+    "meta-llama/Llama-3.3-70B-Instruct": "llama3_70b",
 }
 """Pretrained models whose shape is known without the network."""
 

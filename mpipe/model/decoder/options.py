@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from mpipe.model.quantization import Nf4
+
 
 @dataclass(frozen=True)
 class Lora:
@@ -82,13 +84,14 @@ class DecoderOptions:
     attention_dropout: float = 0.1
     activation_dropout: float = 0.0
     train_layers: int | None = None
-    """Only the last so many blocks learn. With 0 the model is for inference."""
+    """Only the last so many blocks learn. With 0 the model is for inference, and any adapters are frozen too."""
     lora: Lora | None = None
     """Only adapters learn, in the blocks that `train_layers` allows."""
     block: tuple[str, ...] = ("attn", "mlp")
     """The types of the units in each block."""
     qk_norm: bool = False
     """Each head of the queries and keys goes through an RMSNorm before it is rotated."""
+    nf4: Nf4 | None = None
 
     @property
     def frozen_layers(self) -> int:

@@ -16,10 +16,12 @@ from mpipe.model import KeyValueCache, MicroBatch, ParallelGroup, Unit, Value
 from mpipe.model.decoder.lora import TOKEN_TABLE, adapters_of
 from mpipe.model.decoder.options import DecoderOptions
 from mpipe.model.decoder.positions import RotaryTable, sinusoids
+from mpipe.model.quantization import packed_weight
 from mpipe.model.spec import Axis, Boundary, Matrix, Share, TensorSpec, UnitSpec
 from mpipe.ops.interface import Ops
 from mpipe.ops.linear import Adapter, Linear
 from mpipe.ops.loss import Counted, HeadAdapter
+from mpipe.ops.nf4 import PackedWeight
 from mpipe.ops.packing import positions
 from mpipe.ops.residual import Mask
 from mpipe.ops.rotary import HeadNorm
@@ -39,7 +41,8 @@ class DecoderUnit(nn.Module, Unit):
         self.ops = Ops(kernels)
         self.deferred = self.ops.deferred
         for tensor in spec.tensors:
-            self.bind(tensor, nn.Parameter(torch.empty(self.shape_of(tensor), device="meta"), tensor.trained))
+            empty = torch.empty(self.shape_of(tensor), device="meta")
+            self.bind(tensor, empty if tensor.buffer_type else nn.Parameter(empty, tensor.trained))
 
     @classmethod
     @abstractmethod
@@ -196,16 +199,22 @@ class _HalfBlock(_NormedUnit):
 
     @cached_property
     def _adapters(self) -> dict[str, tuple[int, list[tuple[Matrix, TensorSpec, TensorSpec]]]]:
-        lora = self.options.lora if any(each.trained for each in self.spec.tensors) else None
-        return {
-            each.role: (each.rows_each, list(adapters_of(lora, each)) if lora else []) for each in self.spec.tensors
-        }
+        lora = self.options.lora if any(each.role.startswith("lora_") for each in self.spec.tensors) else None
+        specs = (each.dense for each in self.spec.tensors)
+        return {each.role: (each.rows_each, list(adapters_of(lora, each)) if lora else []) for each in specs}
+
+    def _weight(self, role: str) -> Tensor | PackedWeight:
+        specs = [each for each in self.spec.tensors if each.dense.role == role]
+        tensors: list[Tensor] = [getattr(self, each.role) for each in specs]
+        if (packing := specs[0].packing) is None:
+            return tensors[0]
+        return packed_weight(packing, tensors, packing.dense.rows(self.part).start, self.norm_weight.dtype)
 
     def _linear(self, role: str) -> Linear:
         (period, specs), lora = self._adapters[role], self.options.lora
         adapters = [Adapter(getattr(self, a.role), getattr(self, b.role), each.rows, period) for each, a, b in specs]
         scale = lora.scale if lora else 1.0
-        return self.ops.linear(getattr(self, role), adapters, scale, self.lora_dropout, self.group.draw_mask_)
+        return self.ops.linear(self._weight(role), adapters, scale, self.lora_dropout, self.group.draw_mask_)
 
 
 class Attention(_HalfBlock):

@@ -26,7 +26,8 @@ class CheckedFinite:
     def read(self, spec: TensorSpec, rows: range) -> Tensor:
         values = self.source.read(spec, rows)
         # A block at a time, since the mask of a whole embedding would take memory that no plan counts.
-        if not all(block.isfinite().all() for block in values.split(_BLOCK_ROWS)):
+        blocks = values.split(_BLOCK_ROWS if values.dim() > 1 else _BLOCK_ROWS**2) if values.is_floating_point() else ()
+        if not all(block.isfinite().all() for block in blocks):
             raise UserError(
                 f"{self.name} holds NaN or infinite values in {spec.name}, before any training. "
                 "Start from a sound copy of it, or from an earlier checkpoint."

@@ -12,6 +12,8 @@ from torch import nn
 from mpipe.hardware.kernels import Kernels
 from mpipe.model import Model, ParallelGroup, Share, TensorSpec, Unit, UnitSpec, WeightSource
 from mpipe.model.decoder.options import Lora
+from mpipe.model.quantization import Nf4, Packings, with_packed_matrices
+from mpipe.model.spec import Packing
 from mpipe.model.transformers.blueprint import Blueprint
 from mpipe.model.transformers.config_changes import (
     dropout_setting,
@@ -21,11 +23,13 @@ from mpipe.model.transformers.config_changes import (
     with_router_loss,
     with_vocabulary,
 )
+from mpipe.model.transformers.layers import is_inputs_first
 from mpipe.model.transformers.lora import Adapted, Merged, WithFreshAdapters, adaptable_modules
 from mpipe.model.transformers.skeleton import Document
 from mpipe.model.transformers.trial import blueprint_of, checked_wiring
 from mpipe.model.transformers.units import Tables, TransformersUnit, build_unit
 from mpipe.model.transformers.whole import LogitsOf
+from mpipe.ops.nf4 import Layout
 
 _TABLE_ALIGNMENT = 512
 # A table of positions may have a few rows before the first, as OPT's has.
@@ -45,6 +49,7 @@ class TransformersModel(Model):
     """Each of these four replaces the config's, unless it is None."""
     train_layers: int | None = None
     lora: Lora | None = None
+    nf4: Nf4 | None = None
     implementation: ClassVar[str] = "transformers"
 
     @staticmethod
@@ -145,7 +150,8 @@ class TransformersModel(Model):
     @property
     def merged(self) -> "TransformersModel":
         """The plain model that the adapters merge into. One on the embedding or the head unties the two."""
-        return replace(self.plain, tied=self.tied and all(each.unit.startswith("block") for each in self.adapted))
+        is_tied = self.tied and all(each.unit.startswith("block") for each in self.adapted)
+        return replace(self.plain, tied=is_tied, nf4=self.nf4 and self.nf4.after_training(self.packings, self.tensors))
 
     @property
     def for_inference(self) -> "TransformersModel":
@@ -158,7 +164,7 @@ class TransformersModel(Model):
     @cached_property
     def usual_matrix(self) -> int:
         """That of one expert, where they are stacked."""
-        specs = (spec for unit in self.units.values() if unit.can_recompute for spec in unit.tensors)
+        specs = (spec.dense for unit in self.units.values() if unit.can_recompute for spec in unit.tensors)
         return max(spec.elements // (spec.shape[0] if len(spec.shape) > 2 else 1) for spec in specs)
 
     @property
@@ -171,11 +177,38 @@ class TransformersModel(Model):
 
     @property
     def _frozen_blocks(self) -> set[str]:
-        return {
-            f"block.{index}" for index in range(0 if self.train_layers is None else self.layers - self.train_layers)
-        }
+        """Those that get no adapters. A model for inference that has adapters has them in every block."""
+        if self.train_layers is None or (self.train_layers == 0 and self.lora):
+            return set()
+        return {f"block.{index}" for index in range(self.layers - self.train_layers)}
+
+    @cached_property
+    def packable(self) -> Packings:
+        """The matrices of the blocks' plain linear layers, but for those that `transformers` keeps in fp32."""
+        blueprint, is_double, found = self.blueprint, not self.nf4 or self.nf4.double_quantization, {}
+        specs = {spec.name: spec for unit in blueprint.describe_units()[1:-1] for spec in unit.tensors}
+        wide = set(blueprint.skeleton._keep_in_fp32_modules or ())
+        for each in adaptable_modules(blueprint):
+            spec, is_transposed = specs.get(each.weight.name), is_inputs_first(each.module)
+            is_plain = type(each.module) is nn.Linear or is_transposed
+            if spec and is_plain and not (spec.stays_fp32 or any(map(each.path.endswith, wide))):
+                layout = Layout(spec.shape[0], spec.shape[1], is_double, is_transposed)
+                found[spec.name] = Packing(replace(spec, trained=False), layout)
+        return found
+
+    @cached_property
+    def packings(self) -> Packings:
+        """The matrices that are held in NF4 while they are frozen."""
+        return self.nf4.covered(self.packable) if self.nf4 else {}
 
     def describe_units(self) -> list[UnitSpec]:
+        if self.train_layers == 0 and self.lora:
+            units = replace(self, train_layers=None).describe_units()
+            return [_frozen(unit, (), runs_backward=False) for unit in units]
+        units = self._dense_units()
+        return [with_packed_matrices(unit, self.packings, self.packable) for unit in units] if self.nf4 else units
+
+    def _dense_units(self) -> list[UnitSpec]:
         units = self.blueprint.describe_units()
         if self.train_layers is None and not self.lora:
             return units

@@ -16,6 +16,7 @@ from mpipe.model.decoder.options import Lora
 from mpipe.ops.gradients import add_column_sums_, gradient_if_trained
 from mpipe.ops.interface import Ops
 from mpipe.ops.linear import Adapter
+from mpipe.ops.nf4 import PackedWeight
 
 ROWS, COLUMNS = "lora_rows", "lora_columns"
 """The product of a module's two factors is added to its weight, as that is stored."""
@@ -38,14 +39,17 @@ class Layers:
     def __init__(self, ops: Ops, lora: Lora | None) -> None:
         self._ops, self._lora, self.training = ops, lora, False
 
-    def take_over(self, block: nn.Module, prefix: str, tensors: Mapping[str, Tensor]) -> None:
-        """Takes the block's tensors by their full names, with the adapters among them."""
+    def take_over(
+        self, block: nn.Module, prefix: str, tensors: Mapping[str, Tensor], packed: Mapping[str, PackedWeight]
+    ) -> None:
+        """Takes the block's tensors by their full names, with the adapters among them, and its weights in NF4."""
         for path, module in block.named_modules(prefix=prefix):
             adapters = self.adapters(path, tensors)
             is_plain = type(module).forward is nn.Linear.forward or (is_linear(module) and is_inputs_first(module))
             if is_plain and all(each.rows.dtype == module.weight.dtype for each in adapters):
                 # Naming the module itself would make a cycle, which keeps its tensors until the next collection.
-                module.forward = partial(self._linear, module.weight, module.bias, adapters, is_inputs_first(module))
+                weight = packed.get(f"{path}.weight", module.weight)
+                module.forward = partial(self._linear, weight, module.bias, adapters, is_inputs_first(module))
             elif adapters:
                 module.register_forward_hook(partial(self._add_adapter, adapters[0]))
 

@@ -17,6 +17,7 @@ from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.meter import on_host
 from mpipe.model import MicroBatch, ParallelGroup, TensorSpec, Unit, UnitSpec, Value
 from mpipe.model.decoder.options import Lora
+from mpipe.model.quantization import packed_tensors, packed_weight
 from mpipe.model.transformers.attention import RUNNING, BlockCall
 from mpipe.model.transformers.blueprint import Blueprint
 from mpipe.model.transformers.layers import Layers
@@ -26,6 +27,7 @@ from mpipe.model.transformers.skeleton import quietly
 from mpipe.model.transformers.wiring import first_result, with_hidden_states
 from mpipe.ops.interface import Ops
 from mpipe.ops.loss import Counted, HeadAdapter
+from mpipe.ops.nf4 import PackedWeight
 from mpipe.ops.packing import host_positions
 from mpipe.utils.seeds import derive_seed
 
@@ -124,12 +126,24 @@ class BlockUnit(TransformersUnit):
 
     @cached_property
     def _block(self) -> nn.Module:
-        blueprint = self._blueprint
-        block: nn.Module = copy_module(blueprint.blocks[self._index], blueprint.skeleton.config, self._replacements)
-        self._layers.take_over(block, f"{blueprint.wiring.blocks}.{self._index}", self._bound)
+        blueprint, packed = self._blueprint, self._packed_weights()
+        # A model's own code may ask a weight for its type or shape, so each packed one leaves a view of one zero.
+        zero, originals = self.tables.zero.view(self._dtype)[0], [blueprint.tensors[path] for path in packed]
+        stand_ins = {id(each): nn.Parameter(zero.expand(each.shape), requires_grad=False) for each in originals}
+        replacements = self._replacements | stand_ins
+        block: nn.Module = copy_module(blueprint.blocks[self._index], blueprint.skeleton.config, replacements)
+        self._layers.take_over(block, f"{blueprint.wiring.blocks}.{self._index}", self._bound, packed)
         return block
 
+    def _packed_weights(self) -> dict[str, PackedWeight]:
+        path_of, found = self._blueprint.path_of, {}
+        for packing in {spec.packing for spec in self.spec.tensors if spec.packing}:
+            buffers = [self._bound[path_of(spec)] for spec in packed_tensors(packing)]
+            found[path_of(packing.dense)] = packed_weight(packing, buffers, 0, self._dtype)
+        return found
+
     def _run(self, x: Tensor, inputs: Inputs, micro_batch: MicroBatch, device: Device, training: bool) -> Tensor:
+        self._dtype = x.dtype  # In NF4 a block may have no parameter to take the type from.
         block, router_loss = self._block, self._blueprint.router_loss
         if block.training != training:
             block.train(training)

@@ -6,11 +6,21 @@ from typing import Any
 
 from mpipe.errors import Say, UserError, first_line
 from mpipe.interop.hf.blocks.weights import ConvertedWeights
-from mpipe.interop.hf.reader import refuse_adapter, weight_files
-from mpipe.interop.stores import Store
+from mpipe.interop.hf.quantization_config import (
+    Matrices,
+    check_planned,
+    declared_format,
+    nf4_options,
+    refusal,
+    stored_format,
+    without_nf4,
+)
+from mpipe.interop.hf.reader import open_weights, refuse_adapter
 from mpipe.model.decoder.architecture import MOST_LAYERS
+from mpipe.model.quantization import Nf4
 from mpipe.model.transformers.config_changes import text_options
 from mpipe.model.transformers.description import TransformersModel
+from mpipe.model.transformers.layers import is_inputs_first
 from mpipe.model.transformers.skeleton import Document, Unsplittable, auto_class, config_document, parse_config
 from mpipe.utils.hub import CONFIG_FILE, Repository
 
@@ -20,15 +30,29 @@ _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_la
 
 
 def read_blocks(repository: Repository) -> TransformersModel:
-    model = model_from_config(repository.json(CONFIG_FILE) or {}, repository.name)
+    model = model_from_config(document := repository.json(CONFIG_FILE) or {}, repository.name)
+    if declared := nf4_options(document):
+        model = replace(model, nf4=declared_format(declared, _matrices(model)))
     with suppress(UserError):
-        if model.tied and _open(replace(repository, downloads=False), model).has_own_head():
-            return replace(model, tied=False)
+        if model.tied or declared:
+            weights = _open(replace(repository, downloads=False), model)
+            is_tied = model.tied and not weights.has_own_head()
+            return replace(model, tied=is_tied, nf4=_format(weights) if declared else None)
     return model
 
 
+def _matrices(model: TransformersModel) -> Matrices:
+    paths = {name: model.blueprint.path_of(packing.dense) for name, packing in model.packable.items()}
+    return {name: [path.removesuffix(".weight")] for name, path in paths.items()}
+
+
+def _format(weights: ConvertedWeights) -> Nf4:
+    entries = {name: weights.store.entries[key] for name, key in weights.unconverted.items()}
+    return stored_format(_matrices(weights.model), lambda module: entries.get(f"{module}.weight"))
+
+
 def model_from_config(document: Document, name: str) -> TransformersModel:
-    model_type = str(document.get("model_type"))
+    model_type, document = str(document.get("model_type")), without_nf4(document)
     try:
         _check_unread(document, model_type)
         return TransformersModel.of(_without_incidentals(config_document(parse_config(_without_incidentals(document)))))
@@ -49,8 +73,8 @@ def _check_unread(document: Document, model_type: str) -> None:
     ):
         raise Unsplittable("it comes with its own code, which mpipe never runs")
     auto_class(model_type)
-    if options.get("quantization_config"):
-        raise Unsplittable("its weights are quantized (quantization_config), so start from a 16-bit copy of it")
+    if quantization := options.get("quantization_config"):
+        raise Unsplittable(f"its {refusal(quantization)} (quantization_config), so start from a 16-bit copy of it")
     if document.get("is_encoder_decoder"):
         raise Unsplittable("it is an encoder-decoder model")
     if skips := [key for key in ("layerdrop", "decoder_layerdrop") if options.get(key)]:
@@ -73,6 +97,7 @@ def read_weights(repository: Repository, model: TransformersModel, say: Say) -> 
         raise UserError(f"The {CONFIG_FILE} of {name} is not the one that mpipe planned with. Run the command again.")
     weights = _open(repository, described)
     weights.check(name, say)
+    check_planned(model.nf4, _format(weights) if nf4_options(document) else None, name)
     if described.tied and weights.has_own_head():
         finding = f"{name} has tie_word_embeddings in its {CONFIG_FILE}, but a head of its own"
         if model.tied:
@@ -84,4 +109,8 @@ def read_weights(repository: Repository, model: TransformersModel, say: Say) -> 
 
 
 def _open(repository: Repository, model: TransformersModel) -> ConvertedWeights:
-    return ConvertedWeights(model, Store.open(weight_files(repository, model.published.get("transformers_weights"))))
+    weights = ConvertedWeights(model, store := open_weights(repository, model.published.get("transformers_weights")))
+    for name, key in weights.unconverted.items() if any(entry.nf4 for entry in store.entries.values()) else ():
+        if is_inputs_first(model.blueprint.skeleton.get_submodule(name.rpartition(".")[0])):
+            store.entries[key] = store.entries[key].inputs_first()
+    return weights

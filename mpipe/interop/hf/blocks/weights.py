@@ -13,6 +13,7 @@ from mpipe.errors import Say, UserError, first_few, first_line
 from mpipe.interop.hf.reader import DERIVED
 from mpipe.interop.stores import Entry, Store
 from mpipe.model import TensorSpec
+from mpipe.model.quantization import read_packed
 from mpipe.model.transformers.description import TransformersModel
 from mpipe.model.transformers.skeleton import quietly
 
@@ -42,6 +43,8 @@ class ConvertedWeights:
         return ConvertedWeights(self.model, self.store, Store(dict(entries)))
 
     def read(self, spec: TensorSpec, rows: range) -> Tensor:
+        if spec.packing:
+            return read_packed([self.store.quantized(self.unconverted[self.stored_name(spec.dense)])], spec, rows)
         if (name := self.model.blueprint.path_of(spec)) in self.replaced.entries:
             return self.replaced.read(name, 0, rows)
         return self.named(self.stored_name(spec), rows)
@@ -105,6 +108,11 @@ class ConvertedWeights:
 
         made = ((each, self._convert(each, stand_in)) for each in self._conversions())
         return {name: (each, tuple(tensor.shape)) for each, tensors in made for name, tensor in tensors.items()}
+
+    @cached_property
+    def unconverted(self) -> dict[str, str]:
+        """The key of each of the model's tensors that is stored as it is."""
+        return {each.first: each.sources[0][0] for each in self._conversions() if each.converter is None}
 
     def _conversions(self) -> Iterator[_Conversion]:
         from transformers.conversion_mapping import get_model_conversion_mapping
