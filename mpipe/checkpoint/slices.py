@@ -46,7 +46,7 @@ class _Unwritten(NamedTuple):
 def write_slices(folder: Path, owned: Owned, writer: int, on_file: Callable[[str], None]) -> list[Written]:
     """Writes a file for each unit, or several for a large one."""
     by_unit: dict[str, list[_Unwritten]] = defaultdict(list)
-    written = []
+    written: list[Written] = []
     with on_host():
         for piece, parts in owned.items():
             unit = re.split(r"\.(?!\d+\.)|(?<=\d)\.", piece.spec.name)[0]

@@ -49,9 +49,7 @@ class _Stream:
 def _encode(values: _Stream, moment: Moment, coder: MomentCoder) -> None:
     width = moment.codes.shape[-1]
     for codes, scales in zip(split_blocks(moment.codes, width, _CHUNK), split_blocks(moment.scales, width, _CHUNK)):
-        own = Moment(
-            *(torch.empty(each.shape, dtype=each.dtype, device=_HOST) for each in (codes, scales)), moment.is_signed
-        )
+        own = Moment(_like(codes), _like(scales), moment.is_signed)
         coder.encode_(values.take(codes.shape, torch.float32), own)
         codes.copy_(own.codes)
         scales.copy_(own.scales)
@@ -63,7 +61,11 @@ def _decode(codes: _Stream, scales: _Stream, is_signed: bool, moment: Tensor, co
         own = Moment(
             codes.take(part.shape, torch.uint8), scales.take(scales_shape(part.shape), torch.float32), is_signed
         )
-        coder.decode(own, values := torch.empty(part.shape, dtype=torch.float32, device=_HOST))
+        coder.decode(own, values := _like(part))
         part.copy_(values)
     codes.finish()
     scales.finish()
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=_HOST)

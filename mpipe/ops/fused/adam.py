@@ -98,7 +98,7 @@ def _nearest_rank(magnitude: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
 def _scale_down(values: tl.tensor, scales: tl.tensor, is_block: tl.tensor, LEAST_SCALE: tl.constexpr) -> tl.tensor:
     """Stores each block's largest magnitude, and returns the magnitudes divided by it."""
     # A maximum passes over NaN, and codes cannot hold it. In the scale, infinity keeps it from being saved.
-    magnitudes = tl.where(values == values, tl.abs(values), float("inf"))  # noqa: PLR0124
+    magnitudes = tl.where(values == values, tl.abs(values), float("inf"))
     largest = tl.max(magnitudes, 1, keep_dims=True)
     tl.store(scales, largest, is_block)
     return magnitudes * (1.0 / tl.maximum(largest, LEAST_SCALE))
