@@ -40,9 +40,10 @@ class BaseReference(BaseModel, frozen=True):
 
 
 def checksum(source: WeightSource, spec: TensorSpec) -> int:
-    """Sums the values as fp32, so that neither the files' type nor their shards matter."""
+    """Sums the values as fp32, so that neither the files' type nor their shards matter. NF4's bytes stay bytes."""
     total = 0
     with on_host():
-        for block in source.read(spec, range(spec.shape[0])).split(max(_BLOCK_ELEMENTS // spec.row_size, 1)):
-            total = zlib.crc32(block.float().contiguous().numpy().data, total)
+        for span in spec.spans_to_read(range(spec.shape[0])):
+            for block in source.read(spec, span).split(max(_BLOCK_ELEMENTS // spec.row_size, 1)):
+                total = zlib.crc32((block if spec.packing else block.float()).contiguous().numpy().data, total)
     return total

@@ -58,7 +58,7 @@ class Store:
         path, key, _, nf4 = self.entries[name]
         index = (*[slice(None)] * axis, slice(span.start, span.stop))
         if nf4:
-            return self.whole(name)[index]
+            return self._dequantized(name, span) if axis == 0 else self.whole(name)[index]
         if path.suffix != ".safetensors":
             return self._unpickled(path)[key][index]
         with safe_open(path, "pt") as file:
@@ -66,11 +66,14 @@ class Store:
 
     def whole(self, name: str) -> Tensor:
         entry = self.entries[name]
-        if entry.nf4 is None:
-            return self._stored(entry)
+        return self._dequantized(name, range(entry.shape[0])) if entry.nf4 else self._stored(entry)
+
+    def _dequantized(self, name: str, rows: range) -> Tensor:
+        entry = self.entries[name]
+        assert entry.nf4
         layout = Layout(entry.shape[0], entry.shape[1], entry.nf4.nested is not None, entry.nf4.is_transposed)
-        codes = laid_out_codes([matrix := self.quantized(name)], layout)
-        return PackedWeight(layout, codes, matrix.scales, 0, torch.float32).dequantized(Kernels())
+        codes = laid_out_codes([matrix := self.quantized(name)], layout)[rows.start : rows.stop]
+        return PackedWeight(layout, codes, matrix.scales, rows.start, torch.float32).dequantized(Kernels())
 
     def quantized(self, name: str) -> QuantizedMatrix:
         """Returns a matrix that is stored in NF4, as it is."""

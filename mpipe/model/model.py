@@ -110,8 +110,18 @@ class Model(ABC):
 
     @cached_property
     def largest_tensor(self) -> int:
-        """The most fp32 elements that loading one tensor takes. One that is quantised lies beside its codes."""
-        return max(spec.dense.elements + (spec.elements // 3 if spec.packing else 0) for spec in self.tensors.values())
+        return max(tensor.dense.elements for tensor in self.tensors.values())
+
+    @cached_property
+    def largest_read(self) -> int:
+        """The most fp32 elements that loading takes at once. A matrix that is being quantised lies beside its codes."""
+
+        def elements(spec: TensorSpec) -> int:
+            if spec.packing:
+                return spec.dense.elements + spec.elements // 3
+            return spec.row_size * max(map(len, spec.spans_to_read(range(spec.shape[0]))), default=0)
+
+        return max(map(elements, self.tensors.values()))
 
     @cached_property
     def learns(self) -> bool:

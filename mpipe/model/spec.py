@@ -13,6 +13,7 @@ from mpipe.ops.nf4 import Layout
 Axis = Literal["kv_heads", "ffn", "vocab"]
 CostKey = str
 """Units with equal keys take the same time and memory, so one of them is measured."""
+_TABLE_ELEMENTS_READ = 2**27
 
 
 class Share(NamedTuple):
@@ -92,6 +93,11 @@ class TensorSpec:
         """Counts the rows of zeros that pad a vocabulary. Nothing but the head's products sees them."""
         rows = len(self.rows(part))
         return rows + -rows % vocabulary_multiple if self.is_vocabulary else rows
+
+    def spans_to_read(self, rows: range) -> list[range]:
+        """Cuts the rows of a large table of tokens, which would otherwise decide the host's memory for loading."""
+        step = max(_TABLE_ELEMENTS_READ // self.row_size if self.is_vocabulary else len(rows), 1)
+        return [rows[start : start + step] for start in range(0, len(rows), step)]
 
     def part(self, rows: range) -> range:
         """Returns the heads, columns or tokens that these rows of a splittable tensor touch."""

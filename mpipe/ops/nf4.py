@@ -123,24 +123,28 @@ class PackedWeight:
         for index, (codes, target) in enumerate(chunks):
             first = span.first + index * periods * len(span.rows)
             values = pairs.index_select(0, codes.int().flatten()).view(torch.float32).view(-1, 2 * codes.shape[2])
-            values = values[:, :width].mul_(self._scales_of(scales, range(first, first + len(values))))
+            self._scale_(values := values[:, :width], scales, range(first, first + len(values)))
             target.copy_(values.unflatten(0, target.shape[:2]))
             del values
 
-    def _scales_of(self, scales: Tensor, rows: range) -> Tensor:
-        """Returns the scale of each element in these rows."""
+    def _scale_(self, values: Tensor, scales: Tensor, rows: range) -> None:
+        """Multiplies these rows by their scales, in the cheapest way that the matrix's shape allows."""
         height, width = self.layout.height, self.layout.width
         if not self.layout.is_transposed:
-            (first, skipped), count = divmod(rows.start * width, BLOCK), len(rows) * width
-            repeated = _each_repeated(scales[first : blocks(rows.stop * width, BLOCK)], BLOCK)
-            return repeated[skipped : skipped + count].view(-1, width)
-        if height % BLOCK == 0:
+            first, skipped = divmod(rows.start * width, BLOCK)
+            own = scales[first : blocks(rows.stop * width, BLOCK)]
+            if width % BLOCK == 0:
+                values.view(-1, BLOCK).mul_(own[:, None])
+            else:
+                values.mul_(_each_repeated(own, BLOCK)[skipped : skipped + values.numel()].view(-1, width))
+        elif height % BLOCK == 0:
             first, skipped = divmod(rows.start, BLOCK)
-            by_block = scales.view(width, -1)[:, first : blocks(rows.stop, BLOCK)].T.contiguous()
-            return _each_repeated(by_block, BLOCK)[skipped : skipped + len(rows)]
-        down = torch.arange(rows.start, rows.stop, device=scales.device)
-        places = down[:, None] + torch.arange(0, width * height, height, device=scales.device)
-        return scales.index_select(0, places.floor_divide_(BLOCK).flatten()).view(-1, width)
+            own = scales.view(width, -1)[:, first : blocks(rows.stop, BLOCK)].T.contiguous()
+            values.mul_(_each_repeated(own, BLOCK)[skipped : skipped + len(rows)])
+        else:
+            down = torch.arange(rows.start, rows.stop, device=scales.device)
+            places = down[:, None] + torch.arange(0, width * height, height, device=scales.device)
+            values.mul_(scales.index_select(0, places.floor_divide_(BLOCK).flatten()).view(-1, width))
 
     def _fused_(self, result: Tensor, span: _Span) -> None:
         layout, rows = self.layout, len(self) // self.layout.period * len(span.rows)

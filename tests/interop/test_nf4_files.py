@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import mpipe
+from mpipe.checkpoint.reference import checksum
 from mpipe.commands.export import export
 from mpipe.config.keys import split_words
 from mpipe.config.recipe import load_recipe
@@ -16,6 +17,7 @@ from mpipe.errors import UserError
 from mpipe.jobs.pretrained import pretrained_architecture, pretrained_weights
 from mpipe.jobs.quantizing import format_notes
 from mpipe.jobs.text_job import TextJob
+from mpipe.model.decoder.weights import WithNewTokens
 from mpipe.model.quantization import Nf4
 from tests.support import any_model, families, nf4
 from tests.support.one_process import IDS, last_logits
@@ -178,3 +180,15 @@ def test_the_recipes_have_the_published_sizes(name, count):
     model = job_of(f"recipe={name}").architecture
     assert model.count_parameters() - model.count_parameters(trained_only=True) == count
     assert model.packings == model.packable
+
+
+def test_a_large_table_is_read_in_spans_that_change_no_value_or_checksum(folder, monkeypatch):
+    architecture, stored = families.opened(folder / "skipping")
+    head = architecture.tensors["head.weight"]
+    grown, weights = replace(head, shape=(head.shape[0] + 30, head.shape[1])), WithNewTokens(stored, head.shape[0])
+    whole, before = weights.read(grown, rows := range(grown.shape[0])), checksum(weights, grown)
+    monkeypatch.setattr("mpipe.model.spec._TABLE_ELEMENTS_READ", 20 * head.row_size)
+    assert [len(span) for span in grown.spans_to_read(rows)] == [20] * 6 + [11]
+    assert torch.cat([weights.read(grown, span) for span in grown.spans_to_read(rows)]).equal(whole)
+    assert checksum(weights, grown) == before
+    assert architecture.largest_read < head.elements

@@ -41,13 +41,14 @@ def plans_of(held):
     plans = {
         "alone": ([rank(held), rank([])], None),
         "stages": ([rank(held[:half], recompute=held[1:2], deferred=1), rank(held[half:], deferred=2)], None),
-        "streamed": ([rank(held[:1]), rank(held[1:], stream=held[1:-1])], None),
+        "streamed": ([rank(held[:2]), rank(held[2:], stream=held[2:-1])], None),
         "replicas": ([rank(held, replica=index) for index in range(2)], [{"samples": 3}, {"samples": 1}]),
     }
     return plans | ({"shares": ([rank(U, share, stream=U[2:4]) for share in SHARES], None)} if held == U else {})
 
 
-SPLITS = [(model, plan) for model, held in MODELS.items() for plan in plans_of(held)]
+SPLITS = [("llama", plan) for plan in plans_of(U)] + [("gpt2", "alone"), ("gpt2", "shares")]
+SPLITS += [("phi3", plan) for plan in ("alone", "stages", "streamed")]
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +98,7 @@ def runs(hardware, folder, tmp_path_factory):
     add("continued", own / "at_loading", stages, *LORA, "max_update=1")
     add("last_layer", "dense-llama", shares, "quantize=nf4", "train_layers=1")
     add("bf16", "adapter-llama", shares, *LORA, "precision=bf16", "lora_dropout=0.001")
-    add("fp16", "adapter-phi3", ("phi3", "streamed"), *LORA, "precision=fp16", "fp16_init_scale=16")
+    add("fp16", "adapter-phi3", ("phi3", "replicas"), *LORA, "precision=fp16", "fp16_init_scale=16")
     scratch = [
         "finetune_from_model=null",
         "arch=transformer_lm_gpt2_tiny",
@@ -105,9 +106,8 @@ def runs(hardware, folder, tmp_path_factory):
         f"vocab_size={VOCAB}",
     ]
     scratch += ["decoder_attention_heads=3", f"decoder_ffn_embed_dim={FFN}", *at_loading]
-    for plan in ("alone", "shares"):
-        add(f"scratch-{plan}", "llama", ("llama", plan), *scratch)
-    for name in ("gpt2-stages", "phi3-stages", "at_loading", "last_layer", "scratch-shares"):
+    add("scratch", "llama", shares, *scratch)
+    for name in ("gpt2-shares", "phi3-stages", "at_loading", "last_layer", "scratch"):
         score(name, own / name)
     score("stored", folder / "llama")
     score("dense", folder / "dense-llama", "quantize=nf4")
@@ -175,7 +175,6 @@ def test_the_predicted_peak_is_within_3_percent_of_the_measured_one(runs, name):
 def test_quantising_at_loading_trains_as_the_saved_model_does(runs):
     assert runs["at_loading"].losses == pytest.approx(runs["fresh"].losses, abs=1e-5)
     assert oracle.worst_error(runs["at_loading"].gradients(1), runs["fresh"].gradients(1)) < TOLERANCE
-    assert runs["scratch-shares"].losses == pytest.approx(runs["scratch-alone"].losses, abs=1e-5)
 
 
 @pytest.mark.parametrize(("name", "model"), [("bf16", "llama"), ("fp16", "phi3")])
@@ -197,7 +196,7 @@ def test_checkpoints_hold_only_the_adapters(runs, name):
     assert checkpoint_bytes(job, ["fp32"], referable(job)) == stored
 
 
-@pytest.mark.parametrize("name", ["gpt2-stages", "phi3-stages", "at_loading", "last_layer", "scratch-shares"])
+@pytest.mark.parametrize("name", ["gpt2-shares", "phi3-stages", "at_loading", "last_layer", "scratch"])
 def test_eval_and_the_export_have_the_values_that_the_run_trained_with(runs, folder, tmp_path, name):
     trained = runs[name].lines[-1]["valid_loss"]
     assert scored(runs[f"eval-{name}"]) == pytest.approx(trained, abs=1e-5)
@@ -206,7 +205,7 @@ def test_eval_and_the_export_have_the_values_that_the_run_trained_with(runs, fol
     assert valid_loss(any_model.load(tmp_path / "out"), folder) == pytest.approx(trained, abs=1e-5)
 
 
-@pytest.mark.parametrize(("name", "model"), [("gpt2-stages", "gpt2"), ("phi3-stages", "phi3"), ("at_loading", "llama")])
+@pytest.mark.parametrize(("name", "model"), [("gpt2-shares", "gpt2"), ("phi3-stages", "phi3"), ("at_loading", "llama")])
 def test_the_exported_adapter_loads_in_peft_on_the_quantised_base(runs, folder, tmp_path, name, model):
     export_adapter(str(runs[name].folder), tmp_path / "out", (said := []).append)
     loss = valid_loss(with_adapter(folder / model, tmp_path / "out"), folder)

@@ -48,10 +48,13 @@ class WithNewTokens:
         old = replace(spec, shape=(self.old_rows, *spec.shape[1:]))
         if rows.stop <= self.old_rows:
             return self.source.read(old, rows)
-        table = self.source.read(old, range(self.old_rows))
-        mean = sum(block.double().sum(0) for block in table.split(_BLOCK_ROWS)) / torch.tensor(self.old_rows)
-        new = mean.to(table.dtype).expand(rows.stop - max(rows.start, self.old_rows), *spec.shape[1:])
-        return torch.cat([table[rows.start :], new])
+        total = torch.zeros(spec.shape[1:], dtype=torch.float64)
+        for span in old.spans_to_read(range(self.old_rows)):
+            total += sum(block.double().sum(0) for block in self.source.read(old, span).split(_BLOCK_ROWS))
+        first = min(rows.start, self.old_rows - 1)  # At least one row, for its type.
+        kept = self.source.read(old, range(first, self.old_rows))[rows.start - first :]
+        new = (total / self.old_rows).to(kept.dtype).expand(len(rows) - len(kept), *spec.shape[1:])
+        return torch.cat([kept, new])
 
 
 @dataclass(frozen=True)
