@@ -11,11 +11,13 @@ LAST = 10
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--updates", type=int, default=60)
+    parser.add_argument("--updates", type=int, default=30)
     arguments = parser.parse_args()
     words = ["finetune_from_model=openai-community/gpt2", f"devices={arguments.device}", "precision=fp32"]
     words += ["optimizer=adamw", "lr=1e-4", "weight_decay=0.01", "clip_norm=1", "warmup_updates=5"]
     words += ["tokens_per_sample=128", "batch_size=2", f"max_update={arguments.updates}"]
+    # The two may get different micro-batches, and with them different dropout masks.
+    words += ["dropout=0", "attention_dropout=0", "activation_dropout=0"]
     print_header("`optimizer_bits`", "First loss", "Last loss", f"Mean of the last {LAST}", "Optimizer state, MiB")
     ends = {}
     for bits in (32, 8):
