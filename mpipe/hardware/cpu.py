@@ -14,7 +14,7 @@ from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import cpu_traits
 
 # The rest is for what the meter cannot see: malloc's fragments, and buffers inside kernels.
-_USABLE_SHARE_OF_RAM = 0.9
+USABLE_SHARE_OF_RAM = 0.9
 KEPT_BESIDE_A_DISK = 0.75
 """A worker without a cap keeps this share of its memory if it has a disk. The rest is for loading and staging."""
 
@@ -34,7 +34,7 @@ class CpuDevice(Device):
 
     def free_bytes(self) -> int:
         room = host.available_memory() if self._host_room is None else self._host_room
-        return int(room * _USABLE_SHARE_OF_RAM * (KEPT_BESIDE_A_DISK if self._has_disk and not self.is_metered else 1))
+        return int(room * USABLE_SHARE_OF_RAM * (KEPT_BESIDE_A_DISK if self._has_disk and not self.is_metered else 1))
 
     def restrict(self, allowance: int) -> int:
         self._meter.limit = allowance

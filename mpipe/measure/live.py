@@ -9,7 +9,7 @@ from mpipe.distributed.transport import Transport
 from mpipe.hardware import host
 from mpipe.hardware.host import share_of_memory
 from mpipe.hardware.traits import choose_precisions
-from mpipe.measure.disks import measured_disk
+from mpipe.measure.disks import measure_disks
 from mpipe.measure.kernel_trials import choose_on_every_rank
 from mpipe.measure.links import measure_links
 from mpipe.measure.pooling import pool_timings
@@ -36,6 +36,7 @@ class LiveDevices:
         self.precisions = choose_precisions(traits, settings)
         world.heartbeat.begin("trying the kernels")
         self.verdicts = choose_on_every_rank(world, device, self.precisions[world.rank], settings.common.kernels)
+        self._disks = measure_disks(world, settings.parallel)
         world.heartbeat.begin("start-up")
         # The ranks of a stage all-reduce once for each chunk of the loss, so a card beside a CPU takes the CPU's.
         chunks = min(each.loss_chunks for each in traits)
@@ -44,8 +45,6 @@ class LiveDevices:
         device.release_cache()
         # Links first: NCCL takes its buffers on first use, outside torch's allocator.
         self.links = measure_links(world, transport, device)
-        own = world.once_per_machine(partial(measured_disk, settings.parallel))
-        self._disks = {machine: disk for machine, disk in world.gather((world.rank_info.machine, own)) if disk}
         self._ceiling = 2**62
         self._take_budgets()
         self._profilers: dict[Workload, Profiler] = {}

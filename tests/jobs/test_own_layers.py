@@ -42,6 +42,11 @@ BY_HAND = {
     ],
     "oddities-replicas": [rank(L, offload_optimizer=L), rank(L[:4], replica=1), rank(L[4:], replica=1)],
     "chirps-overlapping_v": [rank(L[:2] + L[4:6], recompute=L[1:2], stream=[L[1], L[4]]), rank(L[2:4]), rank([])],
+    "oddities-disk": [
+        rank(L[:2], disk_weights=L[1:2]),
+        rank(L[2:6], disk_optimizer=L[2:4], disk_weights=L[4:5]),
+        rank(L[6:], disk_optimizer=L[6:]),
+    ],
     "oddities-v": [rank(L[:4] + L[8:]), rank(L[4:8]), rank([])],
     "idioms-three": [rank(L[:1], stream=L[:1]), rank(L[1:2], offload_optimizer=L[1:2]), rank(L[2:4])],
     "pooled-overlap": [rank(L[:3]), rank(L[3:4]), rank([])],
@@ -72,7 +77,8 @@ def runs(hardware, tmp_path_factory):
             else [{"group_size": 1 + ("two" in name), "overlap": "overlap" in name}]
         )
         plans[name] = write_plan(folder / f"{name}.yaml", ranks, replicas)
-        add(name, plans[name], f"validate_at_start={name == 'pooled-replicas'}", watch=True)
+        disk = [f"offload_dir={folder}", "offload_space=16MiB"] * ("disk" in name)
+        add(name, plans[name], *disk, f"validate_at_start={name == 'pooled-replicas'}", watch=True)
     for model, tour in TOURS.items():
         for leg, name in enumerate(tour, 1):
             add(f"{model}-leg_{leg}", plans[f"{model}-{name}"], f"max_update={2 * leg}", f"save_dir={folder / model}")

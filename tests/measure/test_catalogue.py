@@ -226,7 +226,7 @@ def test_every_suggestion_fits(plan):
         "host_memory=4GiB",
     ]
     refusal = plan(*words)
-    assert (refusal["fits"], 2 <= len(refusal["suggestions"]) <= 4) == (False, True)
+    assert (refusal["fits"], 2 <= len(refusal["suggestions"]) <= 6) == (False, True)
     assert re.search(r"for weights, .* for gradients and .* for optimizer state.* GiB short", refusal["error"])
     assert all(plan(*words, *suggestion)["fits"] for suggestion in refusal["suggestions"])
 

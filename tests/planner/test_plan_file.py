@@ -23,6 +23,13 @@ def test_units_alone_make_a_plan(tmp_path):
     assert [(stage.ranks, len(stage.units)) for stage in replica.stages] == [((1,), 4), ((0,), 2)]
 
 
+def test_a_unit_listed_for_the_disk_is_offloaded_in_the_way_that_this_needs(tmp_path):
+    plan = read(tmp_path, [rank(U, stream=U[1:2], disk_optimizer=U[:2], disk_weights=U[2:3]), rank([])])
+    places = ["disk_optimizer", "streamed_disk_optimizer", "disk", "resident"]
+    assert [plan.residency(0).of(unit) for unit in U[:4]] == places
+    assert plan.residency(0).streamed == set(U[1:3])
+
+
 def test_a_unit_moved_by_hand_stays_recomputed(tmp_path):
     plan = read(tmp_path, [rank(U[:2], recompute=["attn.0", "mlp.0"]), rank(U[2:])])
     assert [stage.recompute for stage in plan.replicas[0].stages] == [{"attn.0"}, {"mlp.0"}]
@@ -41,6 +48,9 @@ def test_a_unit_moved_by_hand_stays_recomputed(tmp_path):
         ([rank(U, stream=["head"]), rank([])], "head cannot be streamed"),
         ([rank(U[:2], offload_optimizer=["head"]), rank(U[2:])], "rank 0 offloads head, which is not among"),
         ([rank(U, stream=["mlp.0"], deferred=1), rank([])], "rank 0 cannot defer"),
+        ([rank(U, disk_weights=["head"]), rank([])], "head cannot be streamed"),
+        ([rank(U[:2], disk_optimizer=["head"]), rank(U[2:])], "rank 0 offloads head, which is not among"),
+        ([rank(U, offload_activations=["attn.0"]), rank([])], "lists attn.0, and is only for recomputed"),
         ([rank(U, recomptue=[]), rank([])], "recomptue"),
         ([rank(U), rank(U, replica=1)], "rank 1 is in replica 1"),
         ([rank(U, LEFT), rank([])], "a gap in the heads"),
@@ -56,7 +66,7 @@ def test_an_impossible_plan_is_refused_with_the_reason(tmp_path, ranks, message)
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "plan.yaml").write_text("format_version: 3\nranks: {}")
+    (tmp_path / "plan.yaml").write_text("format_version: 4\nranks: {}")
     with pytest.raises(UserError, match="newer format"):
         read_plan(tmp_path / "plan.yaml", MODEL, 2)
 

@@ -19,7 +19,7 @@ from mpipe.planner.search.layouts import shares
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planner.search.search import obeys, search
 from mpipe.planner.search.v_schedule import v_starts
-from tests.support.profiles import random_costs, steady_costs, with_deferrals
+from tests.support.profiles import long_costs, random_costs, steady_costs, with_deferrals, with_disk
 
 
 def subsets(items):
@@ -198,6 +198,23 @@ def test_with_offload_the_search_fits_whatever_can_fit_and_is_nearly_the_best():
             places |= {found.residency(rank).of(unit) for rank in found.ranks for unit in ("attn.0", "mlp.1")}
     assert (len(ratios) > 8, len(places)) == (True, 3), "too easy"
     assert max(ratios) < 1.05
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("straight_pipelines")
+def test_a_disk_never_loses_a_plan_and_is_used_only_where_ram_is_short():
+    seen = set()
+    for seed in range(12):
+        costs = long_costs(seed, 1 + seed % 2, 2, 2, room=(0.2, 0.9), host=(0.3, 1.5) if seed % 3 else (20, 20))
+        roomy = with_disk(costs, 2**40)
+        without, found = search(costs, Bindings()), search(roomy, Bindings())
+        assert found or not without, seed
+        if found:
+            assert predict(found, roomy).fits and obeys(found, Bindings(), costs.model), seed
+            assert not without or seconds(found, roomy) <= 1.01 * seconds(without, costs), seed
+            assert seed % 3 or not found.uses_disk, seed
+            seen.add((bool(without), found.uses_disk))
+    assert {(True, False), (False, True)} <= seen, "too easy"
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "adafactor"])

@@ -1,6 +1,7 @@
 """The search's closed form of a stage's memory, against the simulator's replay."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 from itertools import combinations
 
@@ -15,7 +16,9 @@ from mpipe.planner.search.offload_levels import Allowance, OffloadLevels, Offloa
 from mpipe.planner.search.run_costs import RunCosts
 from mpipe.planner.search.runs import RangeMax, Runs
 from mpipe.planner.search.stage_table import Pace, StageTable
-from tests.support.profiles import random_costs, random_layer_costs
+from tests.support.profiles import long_costs, random_costs, random_layer_costs, with_disk
+
+PLENTY = Allowance(2**40)
 
 
 def on_three_devices(costs):
@@ -24,8 +27,8 @@ def on_three_devices(costs):
     return Costs(replace(costs.profile, devices=costs.profile.devices[:1] * 3, links=links), costs.workload)
 
 
-def verdicts(costs, draw, recompute, offloads, allowance=Allowance(2**40), mlp_chunk=None):  # noqa: B008
-    """Yields for each run whether the table fits it, and the simulator's forecast for the stage."""
+def verdicts(costs, draw, recompute, offloads, allowance=PLENTY, mlp_chunk=None):
+    """Yields for each run whether the table fits it, the simulator's forecast for the stage, and that stage."""
     model, samples, runs = costs.model, costs.workload.samples, Runs(costs.model)
     group_size, overlap = min(draw.choice([1, 1, 2]), samples), draw.random() < 0.5
     shards = [(Shard(rank, model.whole, None, mlp_chunk),) for rank in range(3)]
@@ -42,7 +45,7 @@ def verdicts(costs, draw, recompute, offloads, allowance=Allowance(2**40), mlp_c
         own = table.stage(shards[0], start, stop) if fits else Stage(runs.names[start:stop], shards[0])
         stages = (Stage(runs.names[:start], shards[1]), own, Stage(runs.names[stop:], shards[2]))
         replica = Replica(tuple(each for each in stages if each.units), 1, overlap, samples, 1.0, group_size)
-        yield fits, predict(Plan((replica,)), costs).ranks[0]
+        yield fits, predict(Plan((replica,)), costs).ranks[0], own
 
 
 def test_for_the_decoder_a_run_fits_the_table_exactly_if_it_fits_the_simulator():
@@ -50,7 +53,7 @@ def test_for_the_decoder_a_run_fits_the_table_exactly_if_it_fits_the_simulator()
     for seed in range(30):
         draw = random.Random(seed)
         costs = random_costs(seed, 2, 3, draw.choice([1, 2, 8]), train_layers=draw.choice([None, 2]))
-        for fits, rank in verdicts(on_three_devices(costs), draw, "none", offloads=False):
+        for fits, rank, _ in verdicts(on_three_devices(costs), draw, "none", offloads=False):
             assert fits == (rank.peak_bytes <= rank.budget_bytes), seed
             seen.add(fits)
     assert seen == {True, False}
@@ -66,10 +69,29 @@ def test_whatever_the_table_recomputes_and_offloads_fits_the_simulator(offloads)
         layers = random_layer_costs(seed, (3e5, 1.5e6))
         layers = Costs(replace(layers.profile, links=decoder.profile.links), layers.workload)
         for costs in (decoder, layers):
-            for fits, rank in verdicts(on_three_devices(costs), draw, "auto", offloads):
+            for fits, rank, _ in verdicts(on_three_devices(costs), draw, "auto", offloads):
                 assert not fits or rank.peak_bytes <= rank.budget_bytes, seed
                 fullest = max(fullest, fits * rank.peak_bytes / rank.budget_bytes)
     assert fullest > 0.99, "too easy"
+
+
+@pytest.mark.slow
+def test_what_the_table_puts_on_the_disk_and_the_inputs_that_it_offloads_keep_to_the_allowance():
+    seen = Counter()
+    for seed in range(80):
+        draw = random.Random(seed)
+        costs = with_disk(long_costs(seed, 2, 3, 8, room=(0.3, 1.5), train_layers=draw.choice([None, 2])), 2**40)
+        state, chunk = sum(costs.workload.state_bytes("fp32")), draw.choice([None, costs.workload.mlp_chunk])
+        allowance = Allowance(int(state * draw.uniform(0.3, 3)), int(state * draw.uniform(0, 1)), draw.random() < 0.5)
+        for fits, rank, stage in verdicts(on_three_devices(costs), draw, "auto", True, allowance, chunk):
+            if fits:
+                assert rank.peak_bytes <= rank.budget_bytes, seed
+                assert rank.offloaded_bytes <= allowance.ram and rank.disk_bytes <= allowance.disk, seed
+                own = stage.residency(stage.shards[0])
+                assert allowance.weights_to_disk or not own.disk_weights, seed
+                seen.update(state=bool(own.disk_optimizer), weights=bool(own.disk_weights))
+                seen.update(inputs=bool(stage.offloaded_inputs), both=bool(stage.offloaded_inputs and own.uses_disk))
+    assert min(seen.values()) > 5, f"too easy: {seen}"
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 16])

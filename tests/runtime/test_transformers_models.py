@@ -74,6 +74,9 @@ def runs(hardware, folder, tmp_path_factory):
         for name, plan in plans.items():
             add(f"{model}-{name}", model, plan, watch=True)
     staged, resumed = plans["stages"], f"save_dir={own / 'resumed'}"
+    saving = {"recompute": U[2:-1], "offload_activations": U[2:-1], "disk_weights": U[2:-2], "disk_optimizer": U[-1:]}
+    frugal = write_plan(own / "frugal.yaml", [rank(U[:2], disk_optimizer=U[:2]), rank(U[2:], **saving)])
+    add("frugal", "gpt_oss", frugal, f"offload_dir={own}", "offload_space=64MiB", watch=True)
     add("searched", "gemma3", watch=True)
     add("last_layers", "gemma3", staged, "train_layers=3", watch=True)
     add("bf16", "all_experts", plans["offloading"], "precision=bf16", watch=True)
@@ -130,6 +133,14 @@ def test_the_planner_splits_it_by_itself_and_says_what_runs(runs, folder):
     assert runs["searched"].plan["implementation"] == "transformers"
     assert "run by transformers' own gemma3 blocks" in said(runs["searched"])
     assert "tensor_parallel" in runs["shares"].error
+
+
+def test_blocks_stream_from_the_disk_and_offload_their_inputs(runs, folder):
+    run = runs["frugal"]
+    assert worst_error(run, architecture(folder, "gpt_oss"), reference(folder, "gpt_oss")) < TOLERANCE
+    for index, planned in enumerate(run.plan["ranks"]):
+        assert planned["disk_bytes"]
+        assert 0.95 <= max(line["peak_bytes"][index] for line in run.updates) / planned["peak_bytes"] <= 1
 
 
 def test_experts_with_a_loop_of_their_own_stay_within_the_plan(runs, folder):

@@ -37,6 +37,7 @@ from mpipe.planner.search import search
 from mpipe.runtime import executor, stage
 from mpipe.runtime.engine import Engine
 from mpipe.training import run_folder, trainer
+from mpipe.training.run_folder import RunFolder
 from mpipe.training.run_logger import RunLogger
 
 
@@ -179,6 +180,29 @@ def full_disk(rank, stop, bad_rank, from_save):
         return written
 
     return _wrapped(rank == bad_rank, (run_folder, "write_slices", failing))
+
+
+@contextmanager
+def failing_offload_dir(rank, stop, bad_rank, call, code, update=0, method="step"):
+    """A call of `os` fails from when that update enters a method of the engine or the run's folder, or at once."""
+    entered, owner = itertools.count(1), RunFolder if method == "save" else Engine
+    is_broken = [False]
+
+    def entering(real, *arguments):
+        is_broken[0] |= not update or next(entered) == update
+        return real(*arguments)
+
+    def failing(real, *arguments):
+        if is_broken[0]:
+            raise OSError(getattr(errno, code), os.strerror(getattr(errno, code)))
+        return real(*arguments)
+
+    with _wrapped(rank == bad_rank, (owner, method, entering), (os, call, failing)):
+        yield
+
+
+def tables_read_in_parts(rank, stop, elements):
+    return mock.patch("mpipe.model.spec._TABLE_ELEMENTS_READ", elements)
 
 
 def corrupt_link(rank, stop, bad_rank):

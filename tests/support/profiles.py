@@ -3,12 +3,13 @@
 import random
 from dataclasses import replace
 from itertools import combinations
+from pathlib import Path
 
 from mpipe.measure.probes import micro_batch_sizes, widths
 from mpipe.model.decoder.architecture import Architecture
 from mpipe.model.sequential.description import Layer, ParameterSpec, SequentialModel
 from mpipe.planner.cost.costs import Costs
-from mpipe.planner.cost.profile import Deferral, DeviceProfile, HostCosts, Link, Probe, Profile, UnitCost
+from mpipe.planner.cost.profile import Deferral, DeviceProfile, Disk, HostCosts, Link, Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload
 
 KINDS = {"embed": "vocab", "attn": "kv_heads", "mlp": "ffn", "head": "vocab"}
@@ -53,6 +54,29 @@ def random_costs(seed, devices, layers, samples, group_size=1, room=(0.9, 3.0), 
     profiles = [replace(each, host=HostCosts(draw.uniform(1e3, 4e4), 6e-4, 5e-4)) for each in profiles]
     ram = 16 * architecture.count_parameters() * draw.uniform(*host) + 4 * workload.model.largest_tensor * devices
     return Costs(Profile(profiles, links, host_memory={0: int(ram)}), workload)
+
+
+def long_costs(seed, devices, layers, samples, **options):
+    """The same made-up devices, for a workload whose samples count as long. Its MLPs can run in chunks."""
+    costs = random_costs(seed, devices, layers, samples, **{"host": (5, 5)} | options)
+    workload = _Long(costs.model, costs.workload.tokens_per_sample, samples)
+    hidden, devices = 4 * workload.tokens_per_sample * costs.model.dim, []
+    for device in costs.profile.devices:
+        chunked = {
+            probe._replace(chunk=workload.mlp_chunk): UnitCost(own[0], own[0] + own[1], hidden, 3 * hidden, 5 * hidden)
+            for probe, own in device.costs.items()
+            if probe.key == "mlp" and probe.micro_batch_size == 1
+        }
+        devices.append(replace(device, costs=device.costs | chunked))
+    return Costs(replace(costs.profile, devices=devices), workload)
+
+
+class _Long(Workload):
+    is_long = True
+
+
+def with_disk(costs, room):
+    return Costs(replace(costs.profile, disks={0: Disk(Path("disk"), room, 4e3, 2e3)}), costs.workload)
 
 
 def steady_device(slowness):

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import importlib
 import json
+import math
 import os
 import pickle
 import subprocess
@@ -27,12 +28,14 @@ from mpipe.config.recipe import load_recipe
 from mpipe.distributed.heartbeat import Heartbeat
 from mpipe.distributed.world import RankInfo, World
 from mpipe.errors import SharedError
+from mpipe.hardware.device import Device
 from mpipe.hardware.devices import local_devices, take_cores
+from mpipe.hardware.disk import ScratchFile
 from mpipe.hardware.meter import on_host
 from mpipe.jobs.sequential_job import SequentialJob
 from mpipe.runtime.engine import Engine
 from mpipe.training.run_folder import RunFolder
-from mpipe.training.trainer import train
+from mpipe.training.trainer import Trainer, train
 from mpipe.workers.signals import StopRequest
 from mpipe.workers.worker import Worker
 from tests.support import faults, interpreter, own_layers, timings
@@ -70,6 +73,11 @@ class Seen:
     peak_bytes: int = 0
     said: list = field(default_factory=list)
     saves: list = field(default_factory=list)
+    disk_bytes: int = 0
+    pinned_bytes: int = 0
+    """These two count what was allocated for the engine."""
+    written_bytes: int = 0
+    """To the disk, in all updates."""
 
 
 @dataclass
@@ -189,6 +197,24 @@ def _watch(seen, stack):
     stack.enter_context(mock.patch.object(Engine, "step", watched_step))
 
 
+def _count_offload(seen, stack):
+    def noting(owner, name, note):
+        real = getattr(owner, name)
+        stack.enter_context(mock.patch.object(owner, name, lambda *a, **k: (note(*a), real(*a, **k))[1]))
+
+    def add(name, size):
+        setattr(seen, name, getattr(seen, name) + size)
+
+    def restart(*names):
+        return lambda *_: [setattr(seen, name, 0) for name in names]
+
+    noting(Engine, "__init__", restart("disk_bytes", "pinned_bytes"))
+    noting(Trainer, "run", restart("written_bytes"))
+    noting(Device, "pinned", lambda _, elements, dtype: add("pinned_bytes", elements * dtype.itemsize))
+    noting(ScratchFile, "zeros", lambda _, shape, dtype: add("disk_bytes", math.prod(shape) * dtype.itemsize))
+    noting(ScratchFile, "write", lambda _, offset, values: add("written_bytes", values.nbytes))
+
+
 def _run_case(world, name, case):
     seen, recipe, stop = Seen(), _recipe(case), StopRequest()
     spec = local_devices(recipe.settings.parallel.devices, world.size)[world.rank]
@@ -201,6 +227,7 @@ def _run_case(world, name, case):
         stack.enter_context(
             mock.patch.object(RunFolder, "save", lambda *a: (seen.saves.append(a[1].update), save(*a))[1])
         )
+        _count_offload(seen, stack)
         if recipe.settings.common.kernels == "fused":
             stack.enter_context(interpreter.sped_up())
         if not case.timed:

@@ -8,6 +8,7 @@ from itertools import combinations, cycle
 from typing import NamedTuple
 
 from mpipe.config.settings import Precision
+from mpipe.hardware.cpu import USABLE_SHARE_OF_RAM
 from mpipe.hardware.device import DTYPES
 from mpipe.model import Boundary, CostKey
 from mpipe.model.storage import BOUNCE_BYTES, FP32
@@ -251,6 +252,8 @@ class Costs:
     def _host_room(self, machine: int) -> int:
         """Returns what is left for offloading. Each worker needs its process, and a tensor's room for loading."""
         devices = [device for device in self.profile.devices if device.machine == machine]
-        taken = sum(device.process_bytes + (device.budget_bytes if device.is_cpu else 0) for device in devices)
-        loading = len(devices) * FP32.nbytes(self.model.largest_tensor)
+        # A plan with a disk fills all the RAM that it is given, so malloc's fragments need room of their own.
+        usable = USABLE_SHARE_OF_RAM if machine in self.profile.disks else 1
+        taken = sum(each.process_bytes + (int(each.budget_bytes / usable) if each.is_cpu else 0) for each in devices)
+        loading = len(devices) * FP32.nbytes(self.model.largest_read)
         return max(self.profile.host_memory.get(machine, 0) - taken - loading, 0)

@@ -87,17 +87,20 @@ class Parameters:
 
     def fill(self, source: WeightSource) -> None:
         """Loads one tensor at a time. Master copies take the source's full precision."""
-        masters: dict[str, list[tuple[Piece, Tensor]]] = defaultdict(list)
+        masters: dict[str, list[tuple[range, Tensor]]] = defaultdict(list)
         for piece, slot in self.slots.items():
             if slot.has_master:
-                masters[piece.spec.name].append((piece, slot.master))
+                masters[piece.spec.name].append((piece.rows, slot.master))
         with on_host():
             for held in self._held.values():
-                values = source.read(held.spec, held.rows)
-                held.weight.copy_(values)
-                for piece, master in masters[held.spec.name]:
-                    master.copy_(self._rows(piece, values))
-                del values
+                for span in held.spec.spans_to_read(held.rows):
+                    values = source.read(held.spec, span)
+                    for rows, tensor in [(held.rows, held.weight), *masters[held.spec.name]]:
+                        start, stop = max(rows.start, span.start), min(rows.stop, span.stop)
+                        if start < stop:
+                            own = tensor[start - rows.start : stop - rows.start]
+                            own.copy_(values.narrow(0, start - span.start, stop - start))
+                    del values
 
     def check_disk(self) -> None:
         """Raises if the disk has failed, in which case nothing that was read from it or computed since can be kept."""
