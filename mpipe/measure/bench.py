@@ -20,6 +20,8 @@ from mpipe.runtime.stage import MicroBatchState, StageRunner
 from mpipe.runtime.state.optimizer import RankOptimizer
 from mpipe.runtime.state.parameters import Parameters
 
+_BLOCK = 256
+
 
 class Reading(NamedTuple):
     forward: tuple[TimeMark, TimeMark]
@@ -133,7 +135,8 @@ class StepBench:
         self, device: Device, workload: Workload, precision: Precision, matrices: int, elements: int, place: Place
     ) -> None:
         self._device, self._slots, formats = device, [], workload.formats(precision)
-        dim = min(math.isqrt(workload.model.usual_matrix) // 2 + 1, elements)
+        # As in most models, the rows are whole blocks of 8-bit moments.
+        dim = min(math.ceil(math.isqrt(workload.model.usual_matrix) / 2 / _BLOCK) * _BLOCK, elements)
         for shape in [(elements // dim, dim), (dim,), (dim,)] * matrices:
             storage = formats.storage(spec := TensorSpec("", "", shape), place)
             weight, grad = (each.zeros(shape, device.torch_device).fill_(1) for each in storage[:2] if each)

@@ -30,6 +30,8 @@ _MOST_TOKENS = 2**13
 
 # What a desktop's two channels of DDR4 reach, which is what limits an optimizer on the CPU.
 _HOST_BYTES_PER_SECOND = 35e9
+# Decoding and encoding 8-bit moments eagerly: its traffic on a card, and its time on a worker's four cores.
+_EAGER_8_BIT_BYTES, _HOST_8_BIT_SECONDS = 182, 24e-9 / 4
 
 CARDS_PER_MACHINE = 8
 _PCIE_BYTES_PER_SECOND = {3: 10.8e9, 4: 21e9, 5: 42e9}
@@ -66,7 +68,8 @@ def work_seconds(work: Work, card: Card, precision: Precision) -> float:
 def _step_bytes(workload: Workload, precision: Precision, traits: Traits) -> int:
     """Returns the memory traffic per parameter: the norm, the update, zeroing, and any casts and rounding."""
     if workload.rule.kernel not in traits.fused:
-        return 40 if precision == "fp32" else 82 if workload.memory_efficient else 46
+        coding = _EAGER_8_BIT_BYTES if workload.optimizer.optimizer_bits == 8 else 0
+        return coding + (40 if precision == "fp32" else 82 if workload.memory_efficient else 46)
     weight, gradient, master = (each.nbytes(1) for each in workload.formats(precision))
     state = workload.optimizer.optimizer_bits // 8
     return 3 * gradient + 2 * (master + state * len(workload.rule.state_names)) + (weight if weight != master else 0)
@@ -77,9 +80,10 @@ def _host_costs(workload: Workload, precision: Precision, card: Card) -> HostCos
     formats, trained = workload.formats(precision), max(workload.model.count_parameters(trained_only=True), 1)
     _, gradients, state = (size / trained for size in workload.state_bytes(precision))
     weights, link = formats.weight.nbytes(1), _PCIE_BYTES_PER_SECOND[card.pcie]
-    traffic = 2 * (weights + gradients + state)
+    seconds = 2 * (weights + gradients + state) / _HOST_BYTES_PER_SECOND
+    seconds += _HOST_8_BIT_SECONDS if workload.optimizer.optimizer_bits == 8 else 0.0
     copied = gradients + weights * (2 if formats.master == formats.weight else 1)
-    return HostCosts(link, max(traffic / _HOST_BYTES_PER_SECOND, copied / link), traffic / _HOST_BYTES_PER_SECOND)
+    return HostCosts(link, max(seconds, copied / link), seconds)
 
 
 class Catalogue:
