@@ -67,7 +67,7 @@ def test_a_slower_kernel_is_left_out_unless_all_are_asked_for(card):
     verdicts = choose_kernels(card, "fp32", "auto")
     assert verdicts.kept == set(TRITON_KERNELS) - {"gelu"}
     # A CPU has no variable-length attention either.
-    assert lines_for(verdicts) == ["Rank 0 (cuda:0) uses 7 of 9 fused kernels. Left eager: gelu, efficient_varlen."]
+    assert lines_for(verdicts) == ["Rank 0 (cuda:0) uses 8 of 10 fused kernels. Left eager: gelu, efficient_varlen."]
     assert choose_kernels(card, "fp32", "fused").kept == set(TRITON_KERNELS)
     assert choose_kernels(card, "fp32", "eager") == ("fp32", (), frozenset(), None)
 
