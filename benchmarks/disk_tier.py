@@ -16,10 +16,11 @@ from benchmarks.runs import MPIPE_TRAIN, print_header, print_row
 from mpipe.utils.sizes import format_bytes
 
 _COMMON = ["finetune_from_model=null", "dropout=0", "attention_dropout=0", "update_freq=1", "disable_validation=true"]
-_COMMON += ["warmup_updates=0", "lr_scheduler=fixed", "lr=1e-4"]
+_COMMON += ["warmup_updates=0", "lr_scheduler=fixed", "lr=1e-5"]
 THREE_GIB = ["recipe=gpt2", "decoder_layers=16", "decoder_embed_dim=1024", "decoder_attention_heads=16"]
 THREE_GIB += ["vocab_size=4096", "precision=fp32", "tokens_per_sample=128", "batch_size=2", *_COMMON]
-LARGE = ["recipe=gpt_neo_2_7b", "vocab_size=50257", "precision=bf16", "memory_efficient=true", "no_save=true"]
+LARGE = ["recipe=gpt2", "decoder_layers=33", "decoder_embed_dim=2560", "decoder_attention_heads=20"]
+LARGE += ["vocab_size=50257", "precision=bf16", "memory_efficient=true", "no_save=true"]
 LARGE += ["tokens_per_sample=128", "batch_size=1", "host_memory=12GiB", *_COMMON]
 
 
@@ -57,14 +58,14 @@ def report(name: str, run: Path, peak: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="on the disk to try, with 25 GiB free")
-    parser.add_argument("--large", action="store_true", help="GPT-Neo 2.7B's shape in 12 GiB, not 3 GiB in 1,400 MiB")
+    parser.add_argument("--large", action="store_true", help="2.7B parameters in 12 GiB, not 3 GiB in 1,400 MiB")
     parser.add_argument("words", nargs="*", help="further settings")
     options = parser.parse_intermixed_args()
     print_header("Run", "Parameters", "On the disk", "Predicted RAM", "Peak RAM", "Predicted", "Last update", "Losses")
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         run, in_ram, disk = Path(name, "run"), Path(name, "ram"), ["devices=cpu", f"offload_dir={name}"]
         if options.large:
-            report("In 12 GiB", run, launch([*LARGE, *disk, "max_update=4", *options.words], run))
+            report("In 12 GiB", run, launch([*LARGE, *disk, "max_update=3", *options.words], run))
             return
         words = [*THREE_GIB, "max_update=6", "save_interval_updates=2", "keep_interval_updates=1"]
         report("In RAM", in_ram, launch([*words, "devices=cpu", "no_save=true"], in_ram))

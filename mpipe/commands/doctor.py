@@ -3,11 +3,11 @@
 from mpipe.commands.invocation import Invocation
 from mpipe.config.recipe import Recipe
 from mpipe.jobs.adapting import referable
+from mpipe.jobs.disk_space import checkpoint_bytes
 from mpipe.jobs.text_job import TextJob
 from mpipe.measure.kernel_trials import choose_on_every_rank
 from mpipe.report.plan_table import table
 from mpipe.training.run_folder import RunFolder
-from mpipe.training.saving import checkpoint_bytes
 from mpipe.utils.sizes import format_bytes
 from mpipe.workers.preflight import backend_name, gather_reports, kernel_lines, machine_lines, warnings
 from mpipe.workers.worker import Worker

@@ -1,5 +1,6 @@
 """Layers defaults, recipe files and the command line into checked settings."""
 
+import os
 import re
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -199,6 +200,8 @@ def _check_together(settings: Settings) -> None:
         raise UserError(
             f"optimizer_bits=8 is for adam and adamw, not optimizer={settings.optimizer.name}. Set optimizer_bits=32."
         )
+    if os.path.expanduser(parallel.offload_dir or "").startswith("~"):
+        raise UserError(f"offload_dir={parallel.offload_dir} is in the home of a user who does not exist.")
     if parallel.offload_space and not parallel.offload_dir:
         raise UserError("offload_space limits a folder that is not named. Add offload_dir=FOLDER.")
     if schedule.name != "fixed" and len(settings.optimization.lr) > 1:

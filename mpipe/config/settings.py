@@ -130,7 +130,7 @@ class Model(Group):
         "The matrices that get adapters. peft's names work too: `q_proj`, `all-linear`, `embed_tokens`, `lm_head`.",
     )
     quantize: Literal["none", "nf4"] = _setting(
-        "none", "`nf4` holds the blocks' frozen matrices in 4 bits, as QLoRA does. A model stored in NF4 stays so."
+        "none", "`nf4` holds the blocks' frozen matrices in 4 bits. A model stored so stays so, unless `none` is typed."
     )
 
 

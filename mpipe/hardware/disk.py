@@ -6,6 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,14 @@ _USABLE_SHARE_OF_DISK = 0.9
 _aten = torch.ops.aten
 
 
+def nearest_existing(folder: Path) -> Path:
+    path = Path(os.path.realpath(folder))
+    return next(each for each in (path, *path.parents) if os.path.exists(each))
+
+
 def usable_bytes(folder: Path) -> int:
     """Returns most of what is free on the disk that has this folder, or will have it."""
-    path = folder.resolve()
-    free = shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
-    return int(_USABLE_SHARE_OF_DISK * free)
+    return int(_USABLE_SHARE_OF_DISK * shutil.disk_usage(nearest_existing(folder)).free)
 
 
 def is_in_ram(folder: Path) -> bool:
@@ -48,13 +52,16 @@ class ScratchFile:
     def __init__(self, folder: Path) -> None:
         self.folder, self.size, self._cached = folder, 0, 0
         self._error: OSError | None = None
+        self._fault: BaseException | None = None
+        if not hasattr(os, "posix_fallocate"):
+            raise UserError("offload_dir needs Linux. Leave it out.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             file = tempfile.TemporaryFile(buffering=0, prefix="mpipe-", dir=folder)  # noqa: SIM115
         except OSError as error:
             raise UserError(f"Cannot write to offload_dir {folder}: {error.strerror}. Choose another.") from None
         self._descriptor, self._thread = file.fileno(), ThreadPoolExecutor(1, "disk")
-        self.close = weakref.finalize(self, file.close)
+        weakref.finalize(self, file.close)
         os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # What it read ahead would be dropped unused.
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -75,11 +82,26 @@ class ScratchFile:
 
     def in_background(self, work: Callable[[], None]) -> Future[None]:
         """Queues work for the file's own thread, which takes it in order."""
-        return self._thread.submit(work)
+        return self._thread.submit(self._noting_faults, work)
+
+    def _noting_faults(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as fault:
+            self._fault = self._fault or fault  # Nothing may wait for a write.
+            raise
+
+    def release(self) -> None:
+        """Gives the space back now. The file stays open, since its thread may still be using it."""
+        self._error = self._error or OSError(0, "its space has been given back")
+        with suppress(OSError):
+            os.ftruncate(self._descriptor, 0)
 
     def check(self) -> None:
         """Waits for the queued work, and raises if a read or a write has ever failed."""
         self.in_background(lambda: None).result()
+        if self._fault:
+            raise self._fault
         if self._error:
             raise UserError(
                 f"The disk of offload_dir {self.folder} has failed: {self._error.strerror}. The checkpoints are "

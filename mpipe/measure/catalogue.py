@@ -108,6 +108,9 @@ class Catalogue:
         memory = {device.machine: self._host_memory for device in devices}
         return Profile(devices, links, True, memory, dict.fromkeys(memory, self._disk) if self._disk else {})
 
+    def limit_disk(self, room: int) -> None:
+        """Changes nothing, since the run may save elsewhere."""
+
     def survey(self, workload: Workload, group_size: int) -> Profile:
         sizes = micro_batch_sizes(workload, _MOST_TOKENS)
         shares = [(key, width) for key in workload.model.examples for width in widths(workload.model, key, group_size)]

@@ -66,5 +66,5 @@ def _measure(file: ScratchFile, room: int, ranks: int) -> Disk:
             values.copy_(block)
         read, write = (len(blocks) * size / seconds for seconds in (time.perf_counter() - written, written - start))
     file.check()
-    file.close()
+    file.release()
     return Disk(file.folder, room, read, write, is_in_ram(file.folder))

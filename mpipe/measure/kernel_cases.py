@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mpipe.config.settings import Optimizer
 from mpipe.hardware.kernels import Kernel, Kernels
-from mpipe.model import ParallelGroup, TensorSpec
+from mpipe.measure.adam_case import adam_case
+from mpipe.model import ParallelGroup
 from mpipe.model.decoder.options import Rotary
 from mpipe.model.decoder.positions import RotaryTable
-from mpipe.model.storage import Format, Formats
 from mpipe.ops.activation import Name
 from mpipe.ops.interface import Ops
 from mpipe.ops.loss import cross_entropy_
@@ -20,8 +19,6 @@ from mpipe.ops.nf4 import Layout, PackedWeight, Scales
 from mpipe.ops.products import accumulate
 from mpipe.ops.residual import Mask
 from mpipe.ops.rotary import HeadNorm
-from mpipe.optim.rule import rule_for
-from mpipe.optim.slot import Step
 
 Case = Callable[[Kernels], list[Tensor]]
 """Runs forward and backward on the same inputs each time, and returns every result and gradient."""
@@ -52,7 +49,7 @@ class Cases:
             "rotary": self._rotary,
             "residual": self._residual,
             "cross_entropy": self._cross_entropy,
-            "adam": self._adam,
+            "adam": partial(adam_case, self._random, self._dtype, self._rows, self._width),
             "nf4": self._nf4,
             "fp32_accumulation": self._accumulation,
             "flash_window": partial(self._attention, window=self._length // 4),
@@ -138,30 +135,6 @@ class Cases:
             own = logits.clone()
             loss = cross_entropy_(own, targets, vocab, 128.0, ParallelGroup(), kernels)
             return [loss, own]
-
-        return run
-
-    def _adam(self) -> Case:
-        """Takes a matrix and two vectors, as a unit has: in fp32, with a master copy, and without one."""
-        shapes = [(self._rows // 3, self._width), (self._width,), (self._width,)]
-        values = [(self._random(*shape), self._random(*shape)) for shape in shapes]
-        rule = rule_for(Optimizer.model_validate({"_name": "adamw", "weight_decay": 0.1, "adam_betas": (0.5, 0.75)}))
-        types = dict.fromkeys([(torch.float32, torch.float32), (self._dtype, torch.float32), (self._dtype,) * 2])
-
-        def run(kernels: Kernels) -> list[Tensor]:
-            results = []
-            for dtype, master_dtype in types:
-                slots, formats = [], Formats(Format(dtype), Format(master_dtype), Format(master_dtype))
-                for weight, grad in values:
-                    own = (weight.to(dtype, copy=True), grad.to(master_dtype, copy=True))
-                    spec = TensorSpec("", "", weight.shape)
-                    slots.append(rule.slot(spec, *own, formats.storage(spec)))
-                    slots[-1].master.copy_(own[0])
-                    slots[-1].state["exp_avg"].copy_(weight)
-                    slots[-1].state["exp_avg_sq"].copy_(weight).square_().add_(0.01)
-                rule.update(slots, Step(3, 0.5, 0.25, seed=0), values[0][0].numel(), kernels.fused)
-                results += [tensor for slot in slots for tensor in (slot.weight, slot.master, *slot.state.values())]
-            return results
 
         return run
 

@@ -36,7 +36,7 @@ class LiveDevices:
         self.precisions = choose_precisions(traits, settings)
         world.heartbeat.begin("trying the kernels")
         self.verdicts = choose_on_every_rank(world, device, self.precisions[world.rank], settings.common.kernels)
-        self._disks = measure_disks(world, settings.parallel)
+        self._disks = self._whole_disks = measure_disks(world, settings.parallel)
         world.heartbeat.begin("start-up")
         # The ranks of a stage all-reduce once for each chunk of the loss, so a card beside a CPU takes the CPU's.
         chunks = min(each.loss_chunks for each in traits)
@@ -63,6 +63,10 @@ class LiveDevices:
             running = sum(other.process_bytes for other in devices if other.machine == each.machine)
             host_memory[each.machine] = limit or running + int(_USABLE_SHARE_OF_RAM * available)
         return Profile(devices, self.links, host_memory=host_memory, disks=self._disks)
+
+    def limit_disk(self, room: int) -> None:
+        if disk := self._whole_disks.get(0):
+            self._disks = self._whole_disks | {0: disk._replace(room=min(disk.room, room))}
 
     def survey(self, workload: Workload, group_size: int) -> Profile:
         self._profiler(workload).survey(group_size, len(self.labels) > 1 and self._options.stages != 1)

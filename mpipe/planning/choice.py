@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from mpipe.config.settings import Precision
 from mpipe.errors import SharedError, UserError
 from mpipe.hardware.traits import Traits
+from mpipe.jobs.disk_space import room_to_offload
 from mpipe.jobs.job import Job
 from mpipe.model import UnitSpec
 from mpipe.planner import plan_file
@@ -48,6 +49,9 @@ class Devices(Protocol):
     def outline(self) -> Profile:
         """Returns what is known without measuring: budgets, links and host memory."""
 
+    def limit_disk(self, room: int) -> None:
+        """Takes what the checkpoints leave of the first machine's disk."""
+
     def survey(self, workload: Workload, group_size: int) -> Profile: ...
 
     def examine(self, workload: Workload, plan: Plan) -> Profile:
@@ -58,6 +62,7 @@ def refuse_the_hopeless(job: Job, devices: Devices, once: Once) -> None:
     """Refuses what cannot fit. This needs no measurement and no data, so it comes before any long work."""
     workload = job.least_workload(len(devices.labels))
     once(lambda: check_bindings(Bindings.of(job.recipe.settings), workload, len(devices.labels)))
+    devices.limit_disk(once(partial(room_to_offload, job, devices.precisions)))
     # Suggestions can be verified only for a vocabulary at least as large as the real one.
     room = sum(capacity(devices.outline(), workload, Bindings.of(job.recipe.settings)))
     if sum(least_state(workload, devices.precisions)) > room and once(lambda: job.size_is_bounded):

@@ -52,7 +52,8 @@ def _needs(job: Job, outline: Profile, what_if: WhatIf, enough_ram: int | None) 
     ]
     shares = ", ".join(dict.fromkeys(f"{device.label}: {format_bytes(device.budget_bytes)}" for device in devices))
     offload = f", and {format_bytes(on_host)} of host RAM is left to offload to" if on_host else ""
-    offload += f", with {format_bytes(on_disk)} in offload_dir" if on_disk else ""
+    offload += f", with {format_bytes(on_disk)} in offload_dir" if outline.disks else ""
+    offload += " beside any checkpoints" if outline.disks and not outline.estimated else ""
     text = (
         f"Its {workload.model.count_parameters():,} parameters need {parts[0]}, {parts[1]} and {parts[2]}. "
         f"The devices have {format_bytes(on_devices)} ({shares}){offload}. "
@@ -77,7 +78,9 @@ def _needs(job: Job, outline: Profile, what_if: WhatIf, enough_ram: int | None) 
 
 def _enough_ram(job: Job, outline: Profile, what_if: WhatIf) -> int | None:
     """Returns a `host_memory` with which it fits, if there is one. It is near the least."""
-    if job.recipe.settings.parallel.offload == "none" or not any(device.host for device in outline.devices):
+    # More RAM also raises the budget of a CPU worker that has no cap, which `WhatIf` does not follow.
+    has_own_memory = (not each.is_cpu or parse_devices(each.label)[0].cap for each in outline.devices if each.host)
+    if job.recipe.settings.parallel.offload == "none" or not any(has_own_memory):
         return None
     have, copies = min(outline.host_memory.values()), len(outline.devices)
     plenty = have + copies * (4 * GIB + 3 * sum(job.workload.state_bytes("fp32")))
@@ -93,7 +96,9 @@ def _enough_ram(job: Job, outline: Profile, what_if: WhatIf) -> int | None:
 def _largest_unit_state(job: Job) -> int:
     """Returns the margin for a cut. Devices share the RAM out by their speeds, which `WhatIf` does not know."""
     model = job.architecture
-    sizes = (sum(spec.elements for spec in unit.tensors) for unit in model.units.values())
+    sizes = (
+        sum({spec.dense.name: spec.dense.elements for spec in unit.tensors}.values()) for unit in model.units.values()
+    )
     return sum(job.workload.state_bytes("fp32")) * max(sizes) // model.count_parameters()
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import cache
 
 from mpipe.config.keys import split_words
-from mpipe.config.settings import Parallel, Precision
+from mpipe.config.settings import Precision
 from mpipe.errors import UserError
 from mpipe.hardware.cpu import KEPT_BESIDE_A_DISK
-from mpipe.hardware.disk import usable_bytes
 from mpipe.hardware.traits import Traits, choose_precisions
+from mpipe.jobs.disk_space import room_to_offload
 from mpipe.jobs.job import Job
 from mpipe.measure.catalogue import WORKSPACE_BYTES
 from mpipe.measure.disks import estimated_disk
@@ -77,7 +77,7 @@ class WhatIf:
         host_memory = dict.fromkeys(outline.host_memory, settings.parallel.host_memory or 0)
         profile = replace(outline, devices=devices, host_memory=host_memory if is_changed else outline.host_memory)
         if settings.parallel.disk_folder and settings.parallel != self._job.recipe.settings.parallel:
-            profile = self._with_disk(profile, settings.parallel)
+            profile = self._with_disk(profile, job)
             devices = list(profile.devices)
         if sum(least_state(workload, precisions)) > sum(capacity(profile, workload, bindings)):
             return False
@@ -101,13 +101,16 @@ class WhatIf:
                 return low
         return narrow_down(is_too_long, low, high, 0.01)[0] or None
 
-    def _with_disk(self, profile: Profile, options: Parallel) -> Profile:
+    def _with_disk(self, profile: Profile, job: Job) -> Profile:
         """Adds a disk, or changes its room. Its rates cannot decide whether anything fits."""
-        disk, before = estimated_disk(options), self._job.recipe.settings.parallel
+        options, before = job.recipe.settings.parallel, self._job.recipe.settings.parallel
+        disk = estimated_disk(options)
         assert disk
         if before.disk_folder and options.offload_space == before.offload_space:
             return profile
-        disk = disk if profile.estimated else disk._replace(room=min(disk.room, usable_bytes(disk.folder)))
+        if not profile.estimated:
+            room = room_to_offload(job, [each.precision for each in profile.devices])
+            disk = disk._replace(room=min(disk.room, room))
         devices = [
             each
             if each.host

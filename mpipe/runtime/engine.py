@@ -84,7 +84,7 @@ class Engine:
             [each.weight.dtype for each in formats],
         )
         self._reduction = GradientReduction(self.pieces, parameters, transport, stored, workload.bucket_elements)
-        optimizer = RankOptimizer(parameters.slots_by_place(), workload, device, disk)
+        optimizer = RankOptimizer(parameters.slots_by_place(), workload, device, disk, world.heartbeat.beat)
         size = self._replica.micro_batch_size if self._replica else 0
         activations = ActivationOffload(device, planned.costs.offloaded_input_bytes(rank, size))
         state = (parameters.prefetcher, self._reduction, optimizer, activations)

@@ -18,6 +18,7 @@ from mpipe.checkpoint.slices import StoredCheckpoint, write_slices
 from mpipe.data.tokenize.tokenizer import Tokenizer
 from mpipe.distributed.world import World
 from mpipe.errors import Say, SharedError, UserError, describe_os_error
+from mpipe.hardware.disk import nearest_existing
 from mpipe.runtime.state.parameters import Parameters
 from mpipe.utils.sizes import format_bytes
 
@@ -76,8 +77,7 @@ class RunFolder:
             self._lock.close()
 
     def free_bytes(self) -> int:
-        path = self.directory.folder.resolve()  # It may be a link to another disk.
-        return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+        return shutil.disk_usage(nearest_existing(self.directory.folder)).free  # It may be a link to another disk.
 
     def check_room(self, size: int) -> None:
         if (free := self.free_bytes()) < size:

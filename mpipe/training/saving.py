@@ -1,32 +1,19 @@
 """Writes a run's checkpoints, keeps what they say of it true, and removes those that are surplus."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from mpipe.checkpoint.manifest import Manifest
 from mpipe.checkpoint.retention import is_far_worse
 from mpipe.config.recipe import to_document
-from mpipe.config.settings import Precision
 from mpipe.data.batching.order import Position
 from mpipe.distributed.world import World
 from mpipe.errors import SharedError
 from mpipe.jobs.job import Job
-from mpipe.model import TensorSpec
 from mpipe.optim.loss_scale import LossScale
 from mpipe.runtime.engine import Engine
 from mpipe.training.run_folder import RunFolder
 from mpipe.training.run_logger import RunLogger
-
-
-def checkpoint_bytes(job: Job, precisions: Iterable[Precision], left_out: Iterable[TensorSpec]) -> int:
-    """Returns the most that a checkpoint takes without these frozen tensors."""
-    workload, specs = job.workload, list(left_out)
-
-    def size(precision: Precision) -> int:
-        storage = workload.formats(precision).storage
-        return workload.checkpoint_bytes(precision) - sum(storage(s).weight.format.nbytes(s.elements) for s in specs)
-
-    return max(map(size, set(precisions)))
 
 
 class RunState(NamedTuple):

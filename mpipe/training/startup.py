@@ -1,5 +1,6 @@
 """From a recipe to a model that is loaded and ready to train. Whatever can be refused early is."""
 
+import math
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ from mpipe.config.recipe import Recipe, to_yaml
 from mpipe.errors import SharedError
 from mpipe.hardware.host import release_freed_memory
 from mpipe.jobs.adapting import base_reference, referable
+from mpipe.jobs.disk_space import checkpoint_bytes
 from mpipe.jobs.job import Job
 from mpipe.jobs.text_job import TextJob
 from mpipe.model import WeightSource
@@ -18,7 +20,6 @@ from mpipe.planning.choice import PLAN_FILE, refuse_the_hopeless
 from mpipe.runtime.engine import Engine
 from mpipe.training.rehearsal import fit_engine
 from mpipe.training.run_folder import RunFolder
-from mpipe.training.saving import checkpoint_bytes
 from mpipe.utils.files import write_atomically
 from mpipe.utils.sizes import format_bytes
 from mpipe.workers.worker import Worker
@@ -104,6 +105,7 @@ def _longest_bf16_sum(planned: Forecast) -> int:
     samples = dict(zip(planned.plan.replicas, planned.plan.split(workload.samples)))
     counts = (
         replica.micro_batches(samples[replica])
+        * (math.ceil(workload.most_tokens(replica.micro_batch_size) / shard.mlp_chunk) if shard.mlp_chunk else 1)
         for replica, _, shard in planned.plan.placements()
         if workload.formats(devices[shard.rank].precision).gradient.dtype == torch.bfloat16
     )

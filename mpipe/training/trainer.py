@@ -52,6 +52,7 @@ def train(worker: Worker, recipe: Recipe, settle: Callable[[Worker, Recipe], Job
             worker.say(note)
         job = settle(worker, recipe)
         planned, engine = start_engine(worker, job, folder)
+        stack.callback(engine.parameters.release_disk)
         stack.enter_context(worker.stop.deferred())
         resumed_at = job.resume.manifest.update if job.resume else 0
         logger = RunLogger(worker, planned, folder.path, resumed_at, recipe.settings.common.log_interval)

@@ -15,8 +15,8 @@ from mpipe.commands.export import export, export_adapter
 from mpipe.config.recipe import load_recipe
 from mpipe.errors import UserError
 from mpipe.jobs.adapting import referable
+from mpipe.jobs.disk_space import checkpoint_bytes
 from mpipe.jobs.text_job import TextJob
-from mpipe.training.saving import checkpoint_bytes
 from tests.runtime.test_equivalence import TOLERANCE
 from tests.support import families, layouts, oracle
 from tests.support.adapters import load_adapter, make_adapter

@@ -90,6 +90,21 @@ def test_one_failure_spoils_the_file_for_good(tmp_path, call):
         file.check()
 
 
+def test_an_error_in_work_that_nothing_waits_for_is_not_lost(tmp_path):
+    file = ScratchFile(tmp_path)
+    file.in_background(lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        file.check()
+
+
+def test_released_space_is_free_while_its_tensors_live(tmp_path):
+    file = ScratchFile(tmp_path)
+    tensor = file.zeros((2**20,), torch.uint8)
+    file.release()
+    tensor.zero_()
+    assert os.fstat(file._descriptor).st_blocks == 0
+
+
 def test_short_reads_and_writes_are_continued(tmp_path):
     def short(real):
         return lambda descriptor, buffers, offset: real(descriptor, [buffers[0][:3]], offset)

@@ -65,6 +65,8 @@ def runs(hardware, tmp_path_factory):
     scored = [f"checkpoint={folder / 'fp32'}", next(word for word in model if word.startswith("devices="))]
     cases["scored_in_ram"] = Case([*scored, in_ram], command="eval")
     cases["scored"] = Case([*scored, *disk, on_disk], command="eval")
+    cases["no_room_to_save"] = Case([*model, *disk, on_disk], ("small_disk", 6 * 2**20 * scale**2))
+    cases["no_need_to_save"] = Case([*model, *disk, on_disk, "no_save=true"], cases["no_room_to_save"].fault)
     cases["no_folder"] = Case([*model, on_disk])
     cases["no_space"] = Case([*model, *disk, on_disk, "offload_space=64KiB"])
 
@@ -155,6 +157,10 @@ def test_a_disk_that_fails_ends_the_run_on_every_rank_and_leaves_the_last_checkp
     StoredCheckpoint.open(CheckpointDirectory(run.folder).newest()).verify(0, 1)
 
 
+def test_a_run_that_never_saves_has_the_room_of_the_checkpoints(runs):
+    assert runs["no_need_to_save"].losses == runs["fp32"].losses
+
+
 def test_the_same_command_carries_on_after_a_failure(runs):
     assert "No space left" in runs["broken"].error
     assert runs["mended"].losses == runs["fp32"].losses
@@ -165,6 +171,7 @@ def test_the_same_command_carries_on_after_a_failure(runs):
     [
         ("full_at_the_start", "No space left on device. Make room"),
         ("no_folder", "Say where, with offload_dir"),
+        ("no_room_to_save", "more on the disk than offload_dir and offload_space have room for"),
         ("no_space", "more on the disk than offload_dir and offload_space have room for"),
     ],
 )

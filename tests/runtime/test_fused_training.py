@@ -125,7 +125,7 @@ def test_the_big_recipe_trains_on_real_text_through_the_interpreter(tmp_path):
     words += ["sentencepiece_vocab_size=400", "update_freq=1", "warmup_updates=1", "lr=0.02", "disable_validation=true"]
     done = run([*torchrun(), *words], tmp_path, os.environ | {"TRITON_INTERPRET": "1"})
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("uses 8 of 8 fused kernels") == 2
+    assert done.stdout.count("uses 9 of 9 fused kernels") == 2
     lines = (tmp_path / "runs" / "gpt2_big" / "metrics.jsonl").read_text().splitlines()
     losses = [json.loads(line)["loss"] for line in lines]
     assert min(losses[-3:]) < math.log(400) - 0.3 < losses[0]

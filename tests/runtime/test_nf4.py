@@ -14,8 +14,8 @@ from mpipe.config.recipe import load_recipe
 from mpipe.interop.hf.adapters import TrainedUpdates
 from mpipe.interop.hf.models import translation_of
 from mpipe.jobs.adapting import referable
+from mpipe.jobs.disk_space import checkpoint_bytes
 from mpipe.jobs.text_job import TextJob
-from mpipe.training.saving import checkpoint_bytes
 from tests.support import any_model, families, nccl_rules, nf4, oracle
 from tests.support.adapters import make_adapter
 from tests.support.chat_templates import chat_tokenizer

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -61,8 +62,8 @@ def train_on_meta(architecture, dtype, samples, length):
     state.take()
     runner.backward([state])
     spec = next(each for each in units[1].spec.tensors if each.trained and len(each.shape) == 2)
-    weight, options = getattr(units[1], spec.role).detach(), Optimizer()
-    for master in {dtype, torch.float32}:
+    weight = getattr(units[1], spec.role).detach()
+    for master, options in product({dtype, torch.float32}, (Optimizer(), Optimizer(optimizer_bits=8))):
         slot = slot_around(spec, weight, weight.to(master), options, master)
         rule_for(options).update([slot], Step(length, 1 / length, 1.0, seed=length**5), 1, TRAITS.fused)
 

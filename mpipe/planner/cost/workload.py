@@ -125,6 +125,9 @@ class Workload:
         """Returns what one staging buffer has for weights, for gradients, and for what the optimizer has on a disk."""
         elements, tensors = self.staging_elements, len(self.rule.state_names) + (formats.master != formats.weight)
         state = FP32.nbytes(tensors * elements) if uses_disk else 0
+        if uses_disk and self.keeps_matrices_whole:
+            specs = {spec for unit in self.model.examples.values() for spec in unit.tensors}
+            state = max(self.tensor_bytes(spec, spec.shape[0], spec.shape[0], formats).optimizer for spec in specs)
         return formats.weight.nbytes(elements), formats.gradient.nbytes(elements), state
 
     @property

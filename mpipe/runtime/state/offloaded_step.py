@@ -17,6 +17,8 @@ from mpipe.runtime.state.disk_copies import DiskCopier
 from mpipe.utils.seeds import derive_seed
 
 Placed = tuple[Slot, Tiers]
+Beat = Callable[[], None]
+"""Tells the watchdog of progress, since a slow disk may take minutes."""
 
 
 class _Load(NamedTuple):
@@ -31,7 +33,10 @@ class _Load(NamedTuple):
 class OffloadedStep:
     """Two staging buffers take turns, so one load travels while the CPU updates another."""
 
-    def __init__(self, slots: Sequence[Placed], workload: Workload, device: Device, disk: ScratchFile | None) -> None:
+    def __init__(
+        self, slots: Sequence[Placed], workload: Workload, device: Device, disk: ScratchFile | None, beat: Beat
+    ) -> None:
+        self._beat = beat
         self._chunk, self._rule, size = workload.host_chunk_elements, workload.rule, workload.staging_elements
         uses_disk, first = any(tiers.optimizer is not HOST for _, tiers in slots), slots[0][0]
         self._copier: Copier = DiskCopier(device, disk) if disk and uses_disk else device
@@ -42,7 +47,8 @@ class OffloadedStep:
         ]
         if not workload.keeps_matrices_whole:
             slots = [(part, tiers) for slot, tiers in slots for part in slot.split(size)]
-        self._loads = [_load(batch, buffers[index % 2]) for index, batch in enumerate(_batches(slots, size))]
+        batches = _batches(slots, size, len(buffers[0][2]))
+        self._loads = [_load(batch, buffers[index % 2]) for index, batch in enumerate(batches)]
 
     def squared_norm_on_disk(self) -> float:
         """Returns that of the gradients which are on the disk."""
@@ -72,21 +78,24 @@ class OffloadedStep:
             for index, load in enumerate(loads):
                 copier.wait_for_copies(arrivals[index])
                 work(index, load)
+                self._beat()
                 following = loads[index + 2].down if index + 2 < len(loads) else []
                 arrivals.append(copier.start_copies([*load.up, *following]))
             for last in arrivals[-2:]:
                 copier.compute_after(last)
 
 
-def _batches(slots: Sequence[Placed], size: int) -> Iterator[list[Placed]]:
+def _batches(slots: Sequence[Placed], size: int, state_bytes: int) -> Iterator[list[Placed]]:
     batch: list[Placed] = []
-    room = size
+    room, state_room = size, state_bytes
     for slot, tiers in slots:
-        if slot.weight.numel() > room:
+        on_disk = [*slot.state.values(), *[slot.master] * slot.has_master] if tiers.optimizer is not HOST else []
+        state = sum(each.nbytes + -each.nbytes % 4 for each in on_disk)
+        if slot.weight.numel() > room or state > state_room:
             yield batch
-            batch, room = [], size
+            batch, room, state_room = [], size, state_bytes
         batch.append((slot, tiers))
-        room -= slot.weight.numel()
+        room, state_room = room - slot.weight.numel(), state_room - state
     if batch:
         yield batch
 

@@ -8,14 +8,19 @@ from mpipe.model.storage import DEVICE, HOST, STAGED, TIERS, Place
 from mpipe.optim.norm import squared_norm
 from mpipe.optim.slot import Slot, Step
 from mpipe.planner.cost.workload import Workload
-from mpipe.runtime.state.offloaded_step import OffloadedStep
+from mpipe.runtime.state.offloaded_step import Beat, OffloadedStep
 
 
 class RankOptimizer:
     """A parameter is updated on the device if all of it is there. If not, what is outside host RAM is staged there."""
 
     def __init__(
-        self, slots: Mapping[Place, list[Slot]], workload: Workload, device: Device, disk: ScratchFile | None = None
+        self,
+        slots: Mapping[Place, list[Slot]],
+        workload: Workload,
+        device: Device,
+        disk: ScratchFile | None = None,
+        beat: Beat = lambda: None,
     ) -> None:
         self._rule, self._slots, self._fused = workload.rule, slots, device.traits.fused
         self._chunks = {
@@ -23,7 +28,7 @@ class RankOptimizer:
             HOST: workload.host_chunk_elements,
         }
         staged = [(slot, TIERS[place]) for place in STAGED for slot in slots.get(place, ())]
-        self._staged = OffloadedStep(staged, workload, device, disk) if staged else None
+        self._staged = OffloadedStep(staged, workload, device, disk, beat) if staged else None
 
     def squared_gradient_norm(self) -> float:
         total = self._staged.squared_norm_on_disk() if self._staged else 0.0

@@ -107,6 +107,10 @@ class Parameters:
         if self._disk:
             self._disk.check()
 
+    def release_disk(self) -> None:
+        if self._disk:
+            self._disk.release()
+
     def zero_gradients(self) -> None:
         """Zeroes those on the device. The prefetcher zeroes the others as it fetches them."""
         on_device = (held.gradient for held in self._held.values() if TIERS[held.place].weights is DEVICE)
