@@ -22,6 +22,7 @@ _DTYPES = {
     **{"F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz, "F8_E8M0": torch.float8_e8m0fnu},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "F4": torch.float4_e2m1fn_x2,  # A header counts its values, of which torch has two in each element.
 }
 _TYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
@@ -54,7 +55,9 @@ def _header(tensors: Mapping[str, Tensor]) -> bytes:
         if tensor.dtype not in _TYPE_NAMES:
             raise UserError(f"Cannot save {key}: safetensors has no type for {tensor.dtype}. Give it another.")
         place = [offset, offset := offset + tensor.nbytes]
-        entries[key] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": place}
+        name, shape = _TYPE_NAMES[tensor.dtype], list(tensor.shape)
+        shape = [*shape[:-1], 2 * shape[-1]] if name == "F4" else shape
+        entries[key] = {"dtype": name, "shape": shape, "data_offsets": place}
     header = json.dumps(entries, separators=(",", ":")).encode()
     return header + b" " * (-len(header) % 8)
 
@@ -77,7 +80,8 @@ class FileTensor(NamedTuple):
             (length,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
             entry = json.loads(file.read(length))[key]
             offset = file.tell() + entry["data_offsets"][0]
-        return FileTensor(path, offset, _DTYPES[type_name], torch.Size(entry["shape"]))
+        shape = [*entry["shape"][:-1], entry["shape"][-1] // 2] if type_name == "F4" else entry["shape"]
+        return FileTensor(path, offset, _DTYPES[type_name], torch.Size(shape))
 
     def blocks(self) -> Iterator[Tensor]:
         """Yields its elements in order. Each block is overwritten by the next."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 from mpipe.checkpoint.directory import find_checkpoint
@@ -15,7 +16,7 @@ from mpipe.interop.hf.adapters import WithUpdates, obstacle_to_holding
 from mpipe.interop.hf.blocks.named import HUB_CONFIGS
 from mpipe.interop.hf.models import translation_of
 from mpipe.interop.hf.peft_files import PeftAdapter
-from mpipe.jobs.base_model import open_base, open_checkpoint
+from mpipe.jobs.base_model import Base, open_base, open_checkpoint
 from mpipe.jobs.job import Job
 from mpipe.jobs.pretrained import open_pretrained
 from mpipe.model import TensorSpec, WeightSource
@@ -31,6 +32,12 @@ def starting_weights(recipe: Recipe, pretrained: CausalModel, tuned: CausalModel
     """Returns the weights of `finetune_from_model`. Its adapters learn on if the run's can hold them, or are merged."""
     name = str(recipe.settings.checkpoint.finetune_from_model)
     start = open_pretrained(name, pretrained, say, recipe.moved_base)
+
+    if pretrained.nf4 and not tuned.nf4 and start.updates and find_checkpoint(name):
+        say(
+            f"Warning: the frozen weights of {name} stay as NF4 has rounded them. To go on from an unrounded base, "
+            "export that run with adapter=true, and start from the export."
+        )
 
     def extended(weights: WeightSource) -> WeightSource:
         return tuned.with_fresh_adapters(WithNewTokens(weights, pretrained.vocab_size), recipe.settings.common.seed)
@@ -82,13 +89,23 @@ def base_reference(job: Job, start: WeightSource, on_tensor: Callable[[], None])
     """Refers to each frozen tensor that a published model has with the very values that the run has started from."""
     if job.resume:
         return start.manifest.reference if isinstance(start, StoredCheckpoint) else None
+    name, of_start = str(job.recipe.settings.checkpoint.finetune_from_model), cache(partial(checksum, start))
+    earlier = find_checkpoint(name) if isinstance(start, WithUpdates) else None  # Then nothing has been merged.
+    inherited = reference.checksums if earlier and (reference := read_manifest(earlier).reference) else {}
+
+    def is_unchanged(spec: TensorSpec, base: Base) -> bool:
+        """Compares packed bytes last, since making them takes as long as loading the model."""
+        known = base.checksum(spec)
+        if inherited.get(spec.name) == known or of_start(spec.dense) == known:
+            return True
+        return spec.packing is not None and of_start(spec) == checksum(base.weights, spec)
+
     for place in _lasting_bases(job.recipe):
         with suppress(UserError):
             base, checksums = open_base(place), dict[str, int]()
-            is_start = place.name == job.recipe.settings.checkpoint.finetune_from_model
             for spec in referable(job):
                 on_tensor()
-                if base.has(spec) and (is_start or checksum(start, spec) == checksum(base.weights, spec)):
+                if base.has(spec) and (place.name == name or is_unchanged(spec, base)):
                     checksums[spec.name] = base.checksum(spec)
             if checksums:
                 return BaseReference.to(place, checksums)

@@ -39,9 +39,12 @@ def as_adapter(name: str, moved_base: str | None, say: Say) -> tuple[AdapterCont
     if architecture.vocab_size != published.vocab_size:
         say(f"Note: call resize_token_embeddings({architecture.vocab_size}) on the base before loading the adapter.")
     if architecture.nf4 and not published.nf4:
+        options = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True'
+        if skipped := architecture.unpackable_layers:
+            options += f", llm_int8_skip_modules={[*skipped, head]}"
         say(
             "Note: it was trained on the base in NF4. For the same results, load that with quantize=nf4, or with "
-            'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True).'
+            f"BitsAndBytesConfig({options})."
         )
     content = AdapterContent(updates, replaced, [embedding], modules, _dropout(name), translation.has_other_parts)
     return content, base.pinned()

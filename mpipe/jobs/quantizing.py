@@ -31,14 +31,20 @@ def check_frozen(architecture: CausalModel, recipe: Recipe) -> None:
 
 
 def format_notes(architecture: CausalModel) -> list[str]:
-    """Says so if the model has experts that NF4 does not cover, which may be most of its weights."""
+    """Names what NF4 does not cover in the model's blocks, which may be most of its weights."""
+    if not architecture.nf4:
+        return []
+    notes = []
+    if layers := architecture.unpackable_layers:
+        notes.append(f"Note: these layers of the blocks are not held in NF4: {', '.join(layers)}.")
     blocks = (unit for unit in architecture.units.values() if unit.routes_tokens)
     stacked = sum(spec.elements for unit in blocks for spec in unit.tensors if len(spec.shape) > 2)
-    if not (architecture.nf4 and stacked):
-        return []
-    return [
-        f"Warning: NF4 covers linear layers only, so the {stacked:,} parameters of stacked experts stay unquantized."
-    ]
+    if stacked:
+        notes.append(
+            f"Warning: NF4 covers linear layers only, so the {stacked:,} parameters of stacked experts stay "
+            "unquantized."
+        )
+    return notes
 
 
 def changed_format(manifest: Manifest, current: CausalModel, recipe: Recipe) -> list[str]:

@@ -31,7 +31,7 @@ _MOST_TOKENS = 2**13
 # What a desktop's two channels of DDR4 reach, which is what limits an optimizer on the CPU.
 _HOST_BYTES_PER_SECOND = 35e9
 # Decoding and encoding 8-bit moments eagerly: its traffic on a card, and its time on a worker's four cores.
-_EAGER_8_BIT_BYTES, _HOST_8_BIT_SECONDS = 182, 24e-9 / 4
+_EAGER_8_BIT_BYTES, _HOST_8_BIT_SECONDS = 182, 20e-9 / 4
 
 CARDS_PER_MACHINE = 8
 _PCIE_BYTES_PER_SECOND = {3: 10.8e9, 4: 21e9, 5: 42e9}

@@ -175,6 +175,15 @@ def test_stacked_experts_that_stay_unquantised_are_pointed_out(folder, tmp_path)
     assert [len(format_notes(job.architecture)) for job in jobs] == [1, 0]
 
 
+def test_with_the_layers_that_are_named_as_unquantised_skipped_bitsandbytes_has_the_same_model(tmp_path):
+    save_tiny_model(tmp_path / "dense", "mamba2", layers=1)
+    ours = job_of(f"finetune_from_model={tmp_path / 'dense'}", "quantize=nf4", "lora_rank=2").architecture
+    assert format_notes(ours) == ["Note: these layers of the blocks are not held in NF4: mixer.out_proj."]
+    nf4.save(tmp_path / "saved", tmp_path / "dense", llm_int8_skip_modules=[*ours.unpackable_layers, "lm_head"])
+    keys = load_file(tmp_path / "saved" / "model.safetensors")
+    assert [key.split(".")[-3] for key in keys if key.endswith(".absmax")] == ["in_proj"] * len(ours.packings)
+
+
 @pytest.mark.parametrize(("name", "count"), [("llama3_70b_qlora", 70_553_706_496), ("qwen3_32b_qlora", 32_762_123_264)])
 def test_the_recipes_have_the_published_sizes(name, count):
     model = job_of(f"recipe={name}").architecture

@@ -82,7 +82,7 @@ def test_what_the_table_puts_on_the_disk_and_the_inputs_that_it_offloads_keep_to
         draw = random.Random(seed)
         costs = with_disk(long_costs(seed, 2, 3, 8, room=(0.3, 1.5), train_layers=draw.choice([None, 2])), 2**40)
         state, chunk = sum(costs.workload.state_bytes("fp32")), draw.choice([None, costs.workload.mlp_chunk])
-        allowance = Allowance(int(state * draw.uniform(0.3, 3)), int(state * draw.uniform(0, 1)), draw.random() < 0.5)
+        allowance = Allowance(int(state * 2 ** draw.uniform(-2.5, 1.5)), int(state * draw.uniform(0, 1)), seed % 3 > 0)
         for fits, rank, stage in verdicts(on_three_devices(costs), draw, "auto", True, allowance, chunk):
             if fits:
                 assert rank.peak_bytes <= rank.budget_bytes, seed

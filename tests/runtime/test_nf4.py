@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from mpipe.config.keys import split_words
 from mpipe.config.recipe import load_recipe
 from mpipe.interop.hf.adapters import TrainedUpdates
 from mpipe.interop.hf.models import translation_of
-from mpipe.jobs.adapting import referable
+from mpipe.jobs.adapting import base_reference, referable
 from mpipe.jobs.disk_space import checkpoint_bytes
 from mpipe.jobs.text_job import TextJob
 from tests.support import any_model, families, nccl_rules, nf4, oracle
@@ -194,6 +195,19 @@ def test_checkpoints_hold_only_the_adapters(runs, name):
     job = TextJob.draft(load_recipe(str(runs[name].folder / "recipe.yaml"), split_words([], [])[1]), resuming=True)
     stored = sum(each.nbytes for path in checkpoint.glob("*.safetensors") for each in load_file(path).values())
     assert checkpoint_bytes(job, ["fp32"], referable(job)) == stored
+
+
+def test_going_on_from_a_run_finds_its_base_again_without_quantising_it(runs):
+    def job_with(*words):
+        words = [f"finetune_from_model={runs['at_loading'].folder}", f"tokens_per_sample={oracle.LENGTH}", *words]
+        return TextJob.draft(load_recipe(None, split_words([*words, *LORA], [])[1]), resuming=False)
+
+    start = (job := job_with()).weights(len)
+    with mock.patch("mpipe.model.quantization.quantize", side_effect=AssertionError):
+        found = base_reference(job, start, lambda: None)
+    assert found.checksums == read_manifest(newest(runs["at_loading"])).reference.checksums
+    job_with("quantize=none").weights((said := []).append)
+    assert any("stay as NF4 has rounded them" in each for each in said)
 
 
 @pytest.mark.parametrize("name", ["gpt2-shares", "phi3-stages", "at_loading", "last_layer", "scratch"])

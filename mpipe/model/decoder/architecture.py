@@ -84,6 +84,10 @@ class Architecture(DecoderOptions, Model):
         """The matrices that are held in NF4 while they are frozen."""
         return self.nf4.covered(self.packable) if self.nf4 else {}
 
+    @property
+    def unpackable_layers(self) -> list[str]:
+        return []
+
     def describe_units(self) -> list[UnitSpec]:
         if self.train_layers == 0 and self.lora:
             units = map(_frozen, replace(self, train_layers=None).describe_units())

@@ -23,7 +23,7 @@ from mpipe.model.transformers.config_changes import (
     with_router_loss,
     with_vocabulary,
 )
-from mpipe.model.transformers.layers import is_inputs_first
+from mpipe.model.transformers.layers import is_inputs_first, is_linear
 from mpipe.model.transformers.lora import Adapted, Merged, WithFreshAdapters, adaptable_modules
 from mpipe.model.transformers.skeleton import Document
 from mpipe.model.transformers.trial import blueprint_of, checked_wiring
@@ -195,6 +195,17 @@ class TransformersModel(Model):
                 layout = Layout(spec.shape[0], spec.shape[1], is_double, is_transposed)
                 found[spec.name] = Packing(replace(spec, trained=False), layout)
         return found
+
+    @property
+    def unpackable_layers(self) -> list[str]:
+        """The names of the blocks' other linear layers, such as those whose weights a Mamba kernel reads itself."""
+        layers = (
+            (f"block.{index}.{name}.weight", name)
+            for index, block in enumerate(self.blueprint.blocks)
+            for name, module in block.named_modules()
+            if is_linear(module)
+        )
+        return sorted({name for weight, name in layers if weight not in self.packable})
 
     @cached_property
     def packings(self) -> Packings:
