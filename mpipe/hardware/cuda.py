@@ -2,6 +2,7 @@
 
 import mmap
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 
@@ -29,7 +30,8 @@ class CudaDevice(Device):
         self._check_build(capability)
         self.build = f"{torch.__version__}, CUDA {torch.version.cuda}, compute capability {capability}"
         self.generator = torch.cuda.default_generators[spec.index]
-        self._copy_stream, self._other_threads_stream = (torch.cuda.Stream(self.torch_device) for _ in range(2))
+        streams = (torch.cuda.Stream(self.torch_device) for _ in range(3))
+        self._copy_stream, self._other_threads_stream, self._background_stream = streams
         self.traits = card_traits(capability, capability >= (8, 0) or self._has_fast_fp16())
 
     def _check_build(self, capability: Capability) -> None:
@@ -98,11 +100,23 @@ class CudaDevice(Device):
         return True
 
     def start_copies(self, copies: Copies) -> torch.cuda.Event:
-        self._copy_stream.wait_stream(torch.cuda.current_stream(self.torch_device))
-        with torch.cuda.stream(self._copy_stream):
+        stream = torch.cuda.current_stream(self.torch_device)
+        if stream != self._background_stream:  # That one's copies must not queue behind prefetches that wait for them.
+            self._copy_stream.wait_stream(stream)
+            stream = self._copy_stream
+        with torch.cuda.stream(stream):
             for destination, source in copies:
                 destination.copy_(source, non_blocking=True)
-        return self._copy_stream.record_event()
+        return stream.record_event()
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        def on_its_stream() -> None:
+            self.bind_thread()
+            with torch.cuda.stream(self._background_stream):
+                work()
+
+        self._background_stream.wait_stream(torch.cuda.current_stream(self.torch_device))
+        super().in_background(on_its_stream)
 
     def compute_after(self, event: torch.cuda.Event) -> None:
         torch.cuda.current_stream(self.torch_device).wait_event(event)

@@ -2,7 +2,10 @@
 
 import mmap
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -116,6 +119,14 @@ class Device(ABC):
     def wait_for_copies(self, event: CopyEvent) -> None:
         """Makes this thread wait for them."""
         assert event is not None
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        """Runs work on another thread. Its copies follow the device's work queued so far, and none that comes later."""
+        self._background.submit(work)
+
+    @cached_property
+    def _background(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "host optimizer")
 
     @abstractmethod
     def copy_from_another_thread(self, copies: Copies, after: TimeMark) -> None:

@@ -12,13 +12,14 @@ from mpipe.data.batching.samples import TokenBatch
 from mpipe.hardware.device import DTYPES, Device, TimeMark
 from mpipe.hardware.meter import on_host
 from mpipe.model import CostKey, MicroBatch, ParallelGroup, Share, TensorSpec, Unit, Value, tensors_of
-from mpipe.model.storage import DEVICE, Place
+from mpipe.model.storage import DEVICE, TIERS, Place
 from mpipe.optim.slot import Step
 from mpipe.planner.cost.workload import Workload
 from mpipe.runtime.cutting import largest_micro_batches, usual_micro_batch
 from mpipe.runtime.stage import MicroBatchState, StageRunner
 from mpipe.runtime.state.optimizer import RankOptimizer
 from mpipe.runtime.state.parameters import Parameters
+from mpipe.runtime.state.pending_step import PendingStep
 
 _BLOCK = 256
 
@@ -142,14 +143,21 @@ class StepBench:
             weight, grad = (each.zeros(shape, device.torch_device).fill_(1) for each in storage[:2] if each)
             self._slots.append(workload.rule.slot(spec, weight, grad, storage))
         self._zeroes_gradients = storage.weight.tier is DEVICE
-        self._optimizer = RankOptimizer({place: self._slots}, workload, device)
+        self._pending = PendingStep(device)
+        self._optimizer = RankOptimizer([(slot, TIERS[place]) for slot in self._slots], workload, device, self._pending)
         self.parameters = sum(slot.weight.numel() for slot in self._slots)
+
+    def norm_seconds(self) -> float:
+        start = time.perf_counter()
+        self._optimizer.squared_gradient_norm()
+        return time.perf_counter() - start
 
     def run(self) -> float:
         self._device.synchronize()
         start = time.perf_counter()
         self._optimizer.squared_gradient_norm()
         self._optimizer.step(Step(1, 1e-4, 1.0, seed=0))
+        self._pending.finish()
         if self._zeroes_gradients:
             torch._foreach_zero_([slot.grad for slot in self._slots])
         self._device.synchronize()

@@ -56,7 +56,7 @@ class Profiler:
         with suppress(torch.OutOfMemoryError):
             for key in self._keys:
                 UnitBench(device, small, precision, key, *widths(small.model, key, 1)).run(1)
-        self._step_seconds = self._measure_step("resident")
+        self._step_seconds = self._measure_step("resident")[0]
         self._host_costs = self._measure_host() if may_offload else None
 
     def survey(self, group_size: int, may_pipeline: bool) -> None:
@@ -185,18 +185,20 @@ class Profiler:
             rate = copy_rate(self._device, max(min(of_a_unit, _MOST_COPY_BYTES, self._budget // 4), 1))
         except torch.OutOfMemoryError:
             return None
-        return HostCosts(rate, self._measure_step("optimizer"), self._measure_step("streamed"))
+        return HostCosts(rate, self._measure_step("optimizer")[0], *self._measure_step("streamed"))
 
-    def _measure_step(self, place: Place) -> float:
+    def _measure_step(self, place: Place) -> tuple[float, float]:
+        """Returns the seconds for each parameter, and how many of those go on the gradient norm."""
         workload = self._workload
         if not workload.model.learns:
-            return 0.0
+            return 0.0, 0.0
         trained = workload.model.count_parameters(trained_only=True)
         total = max(min(_STEP_SAMPLE_ELEMENTS, self._budget // 64, trained), 1)
         elements = min(workload.model.usual_matrix, total)
         matrices = min(total // elements, len(workload.model.units) * 3 // 2)
         try:
             bench = StepBench(self._device, self._workload, self._precision, matrices, elements, place)
-            return min(bench.run() for _ in range(3)) / bench.parameters
+            whole = min(bench.run() for _ in range(3))
+            return whole / bench.parameters, min(bench.norm_seconds(), whole) / bench.parameters
         except torch.OutOfMemoryError:
-            return 0.0  # A budget this small holds no unit either.
+            return 0.0, 0.0  # A budget this small holds no unit either.

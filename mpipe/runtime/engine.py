@@ -84,10 +84,12 @@ class Engine:
             [each.weight.dtype for each in formats],
         )
         self._reduction = GradientReduction(self.pieces, parameters, transport, stored, workload.bucket_elements)
-        optimizer = RankOptimizer(parameters.slots_by_place(), workload, device, disk, world.heartbeat.beat)
+        shared = [piece.spec.name for piece in parameters.slots if len(piece.holders) > 1]
+        slots, pending = parameters.placed_slots(), parameters.pending
+        optimizer = RankOptimizer(slots, workload, device, pending, dict.fromkeys(shared), disk, world.heartbeat.beat)
         size = self._replica.micro_batch_size if self._replica else 0
         activations = ActivationOffload(device, planned.costs.offloaded_input_bytes(rank, size))
-        state = (parameters.prefetcher, self._reduction, optimizer, activations)
+        state = (parameters.prefetcher, pending, self._reduction, optimizer, activations)
         channel = (StaticChannel if model.is_static else DynamicChannel)(transport, dtypes)
         self._executor = Executor(self._replica, model, units, state, channel, should_stop) if self._replica else None
 

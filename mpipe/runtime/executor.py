@@ -4,8 +4,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
-from itertools import chain, count, product
+from itertools import chain, count, product, starmap
 from typing import cast
 
 import torch
@@ -24,11 +23,13 @@ from mpipe.planner.schedule import PASSES, UPDATE, Action, Op, Schedule
 from mpipe.runtime.stage import MicroBatchState, StageRunner
 from mpipe.runtime.state.activations import ActivationOffload
 from mpipe.runtime.state.optimizer import RankOptimizer
+from mpipe.runtime.state.pending_step import PendingStep
 from mpipe.runtime.state.prefetch import Prefetcher
 
 Progress = Callable[[float], None]
 _Key = tuple[int, int, int]
 """A message's source stage, destination stage and group."""
+_Interval = tuple[TimeMark, TimeMark]
 
 
 class _Abandon(Exception):
@@ -46,13 +47,13 @@ class Executor:
         replica: Replica,
         model: Model,
         units: Mapping[int, Sequence[Unit]],
-        state: tuple[Prefetcher, GradientReduction, RankOptimizer, ActivationOffload],
+        state: tuple[Prefetcher, PendingStep, GradientReduction, RankOptimizer, ActivationOffload],
         channel: Channel,
         should_stop: Callable[[], bool],
     ) -> None:
         """Takes this rank's units by the index of their stage."""
         self._replica, self._model, self._schedule = replica, model, Schedule.of(replica, model)
-        self._prefetcher, self._reduction, self._optimizer, self._activations = state
+        self._prefetcher, self._pending, self._reduction, self._optimizer, self._activations = state
         self._channel, self._transport, self._should_stop = channel, channel.transport, should_stop
         self._device = device = channel.transport.device
         self._runners = {index: self._runner(replica.stages[index], own) for index, own in units.items()}
@@ -64,7 +65,7 @@ class Executor:
         self._on_unit: Callable[[], None] = lambda: None
         self._on_result: Callable[[Tensor], object] = id
         self._training, self._abandoned, self._doing, self._step = False, False, "", Step(0, 0.0, 1.0, 0)
-        self._origin, self._marks = device.mark_time(), list[tuple[Action, TimeMark, TimeMark]]()
+        self._origin, self._marks = device.mark_time(), list[tuple[Action, _Interval, list[_Interval]]]()
         self.squared_gradient_norm = 0.0
         self.failures: list[tuple[Exception, str]] | None = None
         """If set, an error in a pass goes here, with what the rank was doing, and the run stops as for a signal."""
@@ -111,8 +112,11 @@ class Executor:
 
     def spans(self) -> list[Span]:
         """Returns the passes of the latest run. This waits for the device."""
-        since = partial(self._device.seconds_between, self._origin)
-        return [Span(stage, group, op, since(start), since(stop)) for (op, stage, group), start, stop in self._marks]
+        between = self._device.seconds_between
+        return [
+            Span(stage, group, op, *(between(self._origin, end) for end in ends), sum(starmap(between, stalls)))
+            for (op, stage, group), ends, stalls in self._marks
+        ]
 
     def _runner(self, stage: Stage, units: Sequence[Unit]) -> StageRunner:
         savings = stage.shards[0].mlp_chunk, stage.offloaded_inputs, self._activations
@@ -166,6 +170,7 @@ class Executor:
             stop = self._should_stop()
             self._abandoned = self._transport.any(stop, ranks) if len(ranks) > 1 else stop
         if not self._abandoned:
+            self._pending.take_stalls()
             start = self._device.mark_time()
             with self._abandoning_on_error(), suppress(_Abandon):
                 if op is Op.FORWARD:
@@ -174,7 +179,7 @@ class Executor:
                     runner.backward(group, defers=self._schedule.deferred[stage] > 0)
                 else:
                     runner.weight_gradients(group)
-            self._marks.append((action, start, self._device.mark_time()))
+            self._marks.append((action, (start, self._device.mark_time()), self._pending.take_stalls()))
         if self._abandoned:
             for state in chain.from_iterable(self._groups):  # The transfers that remain may need the room.
                 state.forget()
@@ -201,6 +206,7 @@ class Executor:
     @contextmanager
     def _around_unit(self, unit: Unit) -> Iterator[None]:
         self._transport.heartbeat.beat(f"{self._doing} of {unit.name}")
+        self._pending.wait_for_unit(unit)
         with self._prefetcher.visiting(unit):
             yield
         self._after_unit()

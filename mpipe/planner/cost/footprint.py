@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mpipe.model import CostKey
@@ -54,6 +55,15 @@ class Footprint:
         for place in self.states:
             by_tier[TIERS[place].optimizer] += self._owned(place) * device.step_seconds(place)
         return by_tier[DEVICE] + by_tier[HOST] + max(by_tier[DISK], self.disk_step_seconds)
+
+    @property
+    def host_norm_seconds(self) -> float:
+        device = self.costs.profile.devices[self.rank]
+        return sum(self._owned(place) * device.host_norm_seconds(place) for place in self.states)
+
+    @property
+    def device_step_seconds(self) -> float:
+        return self._owned("resident") * self.costs.profile.devices[self.rank].step_seconds("resident")
 
     @property
     def disk_step_seconds(self) -> float:
@@ -134,12 +144,17 @@ def _pair_replicas(plan: Plan, found: dict[int, Footprint]) -> None:
         own.exchanged = sum(n * state.held_parameters for states in own.states.values() for state, n in states)
 
 
-def update_action_seconds(found: dict[int, Footprint], costs: Costs) -> dict[Op, dict[object, float]]:
-    """Returns the time of each action on each device or link. The step's includes the gradient norm's."""
+def update_action_seconds(
+    found: dict[int, Footprint], costs: Costs, overlapped: Mapping[int, float]
+) -> dict[Op, dict[object, float]]:
+    """Returns the time of each action on each device or link. The step's includes the norm's on the device."""
     devices, bucket = costs.profile.devices, costs.workload.bucket_elements
     seconds: dict[Op, dict[object, float]] = defaultdict(lambda: defaultdict(float))
     for rank, own in found.items():
-        seconds[Op.OPTIMIZER_STEP][rank] = own.step_seconds
+        norm = seconds[Op.GRADIENT_NORM][rank] = own.host_norm_seconds
+        on_device = own.device_step_seconds
+        on_host = own.step_seconds - on_device - norm - overlapped.get(rank, 0.0)
+        seconds[Op.OPTIMIZER_STEP][rank] = on_device + on_host if devices[rank].is_cpu else max(on_device, on_host)
         seconds[Op.OPTIMIZER_STEP]["disk", devices[rank].machine] += own.disk_step_seconds
         if not own.peers:
             continue

@@ -9,10 +9,19 @@ from typing import NamedTuple
 from mpipe.model.storage import DEVICE, DISK, HOST
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.footprint import Footprint, footprints, update_action_seconds
-from mpipe.planner.cost.simulate import Moment, Span, pipeline_seconds, replay_bytes, replay_seconds, seconds_of_update
+from mpipe.planner.cost.host_step import overlap_of
+from mpipe.planner.cost.simulate import (
+    Moment,
+    Span,
+    StageTimes,
+    pipeline_seconds,
+    replay_bytes,
+    replay_seconds,
+    seconds_of_update,
+)
 from mpipe.planner.cost.stages import compute_seconds, offloaded_input_bytes, stage_bytes, stage_times
 from mpipe.planner.plan import Plan, Replica, Shard
-from mpipe.planner.schedule import UPDATE, Schedule
+from mpipe.planner.schedule import UPDATE, Op, Schedule
 
 _SECONDS_PER_DAY = 24 * 3600
 
@@ -91,12 +100,14 @@ class Forecast:
 
 def predict(plan: Plan, costs: Costs) -> Forecast:
     workload, devices, found = costs.workload, costs.profile.devices, footprints(plan, costs)
-    seconds = _update_seconds(plan, workload.samples, found, costs)
+    times = update_times(plan, found, costs)
+    seconds = _update_seconds(plan, workload.samples, times, costs)
     ranks = [RankForecast(Memory(), device.budget_bytes, 0.0, 0) for device in devices]
     for replica, samples in zip(plan.replicas, plan.split(workload.samples)):
         schedule = Schedule.of(replica, costs.model)
         for shard in {shard.rank: shard for stage in replica.stages for shard in stage.shards}.values():
-            ranks[shard.rank] = _forecast(replica, schedule, shard, samples, seconds, found[shard.rank])
+            step = sum(times.actions[op][shard.rank] for op in (Op.GRADIENT_NORM, Op.OPTIMIZER_STEP))
+            ranks[shard.rank] = _forecast(replica, schedule, shard, samples, (step, seconds), found[shard.rank])
     host, offloaded = Counter[int](), Counter[int]()
     for device, rank in zip(devices, ranks):
         host[device.machine] += device.process_bytes + rank.offloaded_bytes + (rank.peak_bytes if device.is_cpu else 0)
@@ -107,8 +118,9 @@ def predict(plan: Plan, costs: Costs) -> Forecast:
 
 
 def _forecast(
-    replica: Replica, schedule: Schedule, shard: Shard, samples: int, seconds: float, footprint: Footprint
+    replica: Replica, schedule: Schedule, shard: Shard, samples: int, seconds: tuple[float, float], footprint: Footprint
 ) -> RankForecast:
+    """Takes the seconds of the rank's step, and of the whole update."""
     costs, some = footprint.costs, max(samples, 1)
     budget = costs.profile.devices[shard.rank].budget_bytes
     own = {index: stage for index, stage in enumerate(replica.stages) if shard in stage.shards}
@@ -118,29 +130,57 @@ def _forecast(
         total, transient = replay_bytes(schedule, sizes, replica.groups(some), footprint.update_bytes)
     memory = Memory(*footprint.stored_in(DEVICE), total - transient, transient + costs.fixed_bytes(shard.rank))
     alone = sum(sum(compute_seconds(stage, (shard,), replica.micro_batch_size, costs)) for stage in own.values())
-    busy = footprint.step_seconds + _full_micro_batches(replica, samples) * alone
+    busy = (seconds[0] + _full_micro_batches(replica, samples) * alone) / seconds[1]
     offloaded, groups = sum(footprint.stored_in(HOST)), replica.groups(some)
     if any(stage.offloaded_inputs for stage in own.values()):
         inputs = {index: offloaded_input_bytes(replica, index, shard, some, costs) for index in own}
         offloaded += replay_bytes(schedule, inputs, groups, dict.fromkeys(UPDATE, 0)).total
     on_disk = sum(footprint.stored_in(DISK))
-    return RankForecast(memory, budget, busy / seconds, offloaded, on_disk, on_disk and footprint.written_bytes(groups))
+    return RankForecast(memory, budget, busy, offloaded, on_disk, on_disk and footprint.written_bytes(groups))
+
+
+class UpdateTimes(NamedTuple):
+    stages: list[tuple[StageTimes, ...]]
+    """By replica. There are none for one in which some unit cannot run."""
+    actions: dict[Op, dict[object, float]]
+
+
+def update_times(plan: Plan, found: dict[int, Footprint], costs: Costs) -> UpdateTimes:
+    """Returns the times of an update that follows another, whose step the host may still be taking."""
+    stages, overlap = [stage_times(replica, costs) for replica in plan.replicas], overlap_of(plan, found, costs)
+    actions = update_action_seconds(found, costs, overlap.seconds)
+    if stages[0] and overlap.first_forward_ends:
+        times, steps = list(stages[0]), actions[Op.OPTIMIZER_STEP]
+        before = max(steps.values()) + max(actions[Op.BROADCAST_WEIGHTS].values(), default=0.0)
+        for (index, rank), end in overlap.first_forward_ends.items():
+            # The host goes on while the update's last actions wait for a card, a link or another rank.
+            is_taken = costs.profile.devices[rank].is_cpu or steps[rank] > found[rank].device_step_seconds
+            end -= before - (steps[rank] if is_taken else 0.0)
+            times[index] = times[index]._replace(first_forward_end=max(times[index].first_forward_end, end))
+        stages[0] = tuple(times)
+    return UpdateTimes(stages, actions)
 
 
 def update_seconds(plan: Plan, samples: int, costs: Costs) -> float:
-    return _update_seconds(plan, samples, footprints(plan, costs), costs)
+    return _update_seconds(plan, samples, update_times(plan, footprints(plan, costs), costs), costs)
 
 
-def _update_seconds(plan: Plan, samples: int, found: dict[int, Footprint], costs: Costs) -> float:
-    pipelines = [replica_seconds(*pair, costs) for pair in zip(plan.replicas, plan.split(samples))]
-    return seconds_of_update(pipelines, update_action_seconds(found, costs))
+def _update_seconds(plan: Plan, samples: int, times: UpdateTimes, costs: Costs) -> float:
+    pipelines = [_replica_seconds(*each, costs) for each in zip(plan.replicas, plan.split(samples), times.stages)]
+    return seconds_of_update(pipelines, times.actions)
 
 
 def replica_seconds(replica: Replica, samples: int, costs: Costs) -> float:
-    if not (times := stage_times(replica, costs)):
+    """Returns the time of its passes, if no step holds them up."""
+    return _replica_seconds(replica, samples, stage_times(replica, costs), costs)
+
+
+def _replica_seconds(replica: Replica, samples: int, times: tuple[StageTimes, ...], costs: Costs) -> float:
+    if not times:
         return math.inf
     if len(times) == 1 and replica.group_size == 1:
-        return times[0].busy * _full_micro_batches(replica, samples)
+        waited = max(times[0].first_forward_end - times[0].forward - times[0].fetch_for_forward, 0.0)
+        return waited + times[0].busy * _full_micro_batches(replica, samples)
     return pipeline_seconds(Schedule.of(replica, costs.model), times, replica.groups(samples))
 
 
@@ -153,11 +193,12 @@ def _full_micro_batches(replica: Replica, samples: int) -> float:
 def predicted_spans(plan: Plan, costs: Costs) -> list[list[Span]]:
     """Returns the passes of each rank."""
     by_rank: list[list[Span]] = [[] for _ in costs.profile.devices]
-    for replica, samples in zip(plan.replicas, plan.split(costs.workload.samples)):
+    stages = update_times(plan, footprints(plan, costs), costs).stages
+    for replica, samples, times in zip(plan.replicas, plan.split(costs.workload.samples), stages):
         fullness = _full_micro_batches(replica, samples) / max(replica.micro_batches(samples), 1)
         spans: list[Span] = []
-        replay_seconds(Schedule.of(replica, costs.model), stage_times(replica, costs), replica.groups(samples), spans)
+        replay_seconds(Schedule.of(replica, costs.model), times, replica.groups(samples), spans)
         for span in spans:
             for rank in replica.stages[span.stage].ranks:
-                by_rank[rank].append(span._replace(start=fullness * span.start, stop=fullness * span.stop))
+                by_rank[rank].append(Span._make((*span[:3], *(fullness * seconds for seconds in span[3:]))))
     return by_rank

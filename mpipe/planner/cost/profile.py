@@ -10,7 +10,7 @@ from mpipe.config.settings import Precision
 from mpipe.hardware.kernels import Kernels
 from mpipe.hardware.traits import Traits
 from mpipe.model import CostKey, UnitSpec
-from mpipe.model.storage import DEVICE, TIERS, Place
+from mpipe.model.storage import DEVICE, HOST, TIERS, Place
 from mpipe.planner.plan import Shard
 
 
@@ -60,6 +60,8 @@ class HostCosts(NamedTuple):
     offloaded_step_seconds: float
     """For each parameter whose optimizer state alone is on the host, copies included."""
     streamed_step_seconds: float
+    streamed_norm_seconds: float = 0.0
+    """This much of that is the gradient norm, which comes before any step and so overlaps nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +101,10 @@ class DeviceProfile:
         if place == "resident" or not self.host:
             return self.step_seconds_per_parameter
         return self.host.offloaded_step_seconds if TIERS[place].weights is DEVICE else self.host.streamed_step_seconds
+
+    def host_norm_seconds(self, place: Place) -> float:
+        """Returns the part of `step_seconds` that the host spends on the norm of gradients in its RAM."""
+        return self.host.streamed_norm_seconds if self.host and TIERS[place].weights is HOST else 0.0
 
     def cost(self, probe: Probe) -> UnitCost | None:
         """Interpolates between the widths that were measured, and returns None beyond them."""

@@ -24,6 +24,8 @@ class StageTimes(NamedTuple):
     fetch_for_forward: float = 0.0
     fetch_for_backward: float = 0.0
     """These two are the parts of the copies that compute does not hide."""
+    first_forward_end: float = 0.0
+    """The update's first forward pass cannot end sooner, since the host is still updating its weights."""
 
     @property
     def busy(self) -> float:
@@ -64,10 +66,12 @@ class Span(NamedTuple):
     op: Op
     start: float
     stop: float
+    waited: float = 0.0
+    """So many of its seconds went on waiting for the host to update a weight."""
 
 
 def busy_seconds(spans: Sequence[Span]) -> float:
-    return sum(span.stop - span.start for span in spans)
+    return sum(span.stop - span.start - span.waited for span in spans)
 
 
 @lru_cache(maxsize=256)  # A search changes one replica at a time.
@@ -127,9 +131,11 @@ def replay_seconds(
             else:
                 stalls[_BACKWARD, index, group] = stage.fetch_for_backward
             continue
-        clock[lane] = start + seconds + (stalls.pop((op, index, group), 0.0) if stalls else 0.0)
+        clock[lane] = stop = start + seconds + (stalls.pop((op, index, group), 0.0) if stalls else 0.0)
+        if not group and op is _FORWARD:
+            clock[lane] = max(stop, stage.first_forward_end)
         if spans is not None:
-            spans.append(Span(index, group, op, start, clock[lane]))
+            spans.append(Span(index, group, op, start, clock[lane], clock[lane] - stop))
     return max(clock)
 
 

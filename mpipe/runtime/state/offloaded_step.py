@@ -1,12 +1,14 @@
-"""Updates parameters on the host whose tensors are not all there, as ZeRO-Offload and ZeRO-Infinity do."""
+"""Updates offloaded parameters on the host, as ZeRO-Offload and ZeRO-Infinity do, beside the next forward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mpipe.hardware.device import Copier, Copies, Device
+from mpipe.hardware.device import Copier, Copies, CopyEvent, Device
 from mpipe.hardware.disk import DiskTensor, ScratchFile
 from mpipe.hardware.meter import on_host
 from mpipe.model.storage import HOST, Format, Formats, Tiers
@@ -14,6 +16,7 @@ from mpipe.optim.norm import squared_norm
 from mpipe.optim.slot import Slot, Step
 from mpipe.planner.cost.workload import Workload
 from mpipe.runtime.state.disk_copies import DiskCopier
+from mpipe.runtime.state.pending_step import Wait
 from mpipe.utils.seeds import derive_seed
 
 Placed = tuple[Slot, Tiers]
@@ -36,15 +39,15 @@ class OffloadedStep:
     def __init__(
         self, slots: Sequence[Placed], workload: Workload, device: Device, disk: ScratchFile | None, beat: Beat
     ) -> None:
-        self._beat = beat
+        """Takes the slots in the order in which their weights will be needed."""
+        self._device, self._beat = device, beat
         self._chunk, self._rule, size = workload.host_chunk_elements, workload.rule, workload.staging_elements
         uses_disk, first = any(tiers.optimizer is not HOST for _, tiers in slots), slots[0][0]
         self._copier: Copier = DiskCopier(device, disk) if disk and uses_disk else device
         formats = Formats(*(Format(each.dtype) for each in (first.weight, first.grad, first.master)))
-        buffers = [
-            [device.pinned(length, torch.uint8) for length in workload.staging_bytes(formats, uses_disk)]
-            for _ in range(2)
-        ]
+        is_staged = any(tiers != (HOST, HOST) for _, tiers in slots)
+        lengths = workload.staging_bytes(formats, uses_disk) if is_staged else (0, 0, 0)
+        buffers = [[device.pinned(length, torch.uint8) for length in lengths] for _ in range(2)]
         if not workload.keeps_matrices_whole:
             slots = [(part, tiers) for slot, tiers in slots for part in slot.split(size)]
         batches = _batches(slots, size, len(buffers[0][2]))
@@ -57,32 +60,47 @@ class OffloadedStep:
             [pair for pair in down if id(pair[0]) in ids and isinstance(pair[1], DiskTensor)] for ids, down in wanted
         ]
         squares: list[float] = []
-        self._take_turns(
+        turns = self._take_turns(
             [_Load([], down, []) for down in reads] if any(reads) else [],
             lambda _, load: squares.append(squared_norm([staged for staged, _ in load.down], self._chunk)),
         )
+        with on_host():
+            for event in list(turns)[-2:]:
+                self._copier.wait_for_copies(event)
         return sum(squares)
 
-    def apply(self, step: Step) -> None:
-        """Updates the slots. The device's later work waits for the new weights, so it never sees a stale one."""
+    def start(self, step: Step) -> dict[str, Wait]:
+        """Starts to update the slots on another thread, and returns how to wait for each tensor."""
+        uploads = [Future[CopyEvent]() for _ in self._loads]
 
         def update(index: int, load: _Load) -> None:
             self._rule.update(load.slots, step._replace(seed=derive_seed(step.seed, index)), self._chunk)
 
-        self._take_turns(self._loads, update)
+        def update_all() -> None:
+            try:
+                for upload, event in zip(uploads, self._take_turns(self._loads, update)):
+                    upload.set_result(event)
+            except BaseException as error:
+                for upload in (each for each in uploads if not each.done()):
+                    upload.set_exception(error)
 
-    def _take_turns(self, loads: Sequence[_Load], work: Callable[[int, _Load], None]) -> None:
-        copier = self._copier
-        with on_host():
-            arrivals = [copier.start_copies(load.down) for load in loads[:2]]
-            for index, load in enumerate(loads):
-                copier.wait_for_copies(arrivals[index])
-                work(index, load)
-                self._beat()
-                following = loads[index + 2].down if index + 2 < len(loads) else []
-                arrivals.append(copier.start_copies([*load.up, *following]))
-            for last in arrivals[-2:]:
-                copier.compute_after(last)
+        def wait(upload: Future[CopyEvent]) -> None:
+            self._copier.wait_for_copies(upload.result())
+
+        self._device.in_background(update_all)
+        waits = [partial(wait, upload) for upload in uploads]
+        return {slot.spec.name: wait for load, wait in zip(self._loads, waits) for slot in load.slots}
+
+    def _take_turns(self, loads: Sequence[_Load], work: Callable[[int, _Load], None]) -> Iterator[CopyEvent]:
+        """Yields for each load the event of its copies back."""
+        arrivals = [self._copier.start_copies(load.down) for load in loads[:2]]
+        for index, load in enumerate(loads):
+            self._copier.wait_for_copies(arrivals[index])
+            work(index, load)
+            self._beat()
+            following = loads[index + 2].down if index + 2 < len(loads) else []
+            arrivals.append(self._copier.start_copies([*load.up, *following]))
+            yield arrivals[-1]
 
 
 def _batches(slots: Sequence[Placed], size: int, state_bytes: int) -> Iterator[list[Placed]]:

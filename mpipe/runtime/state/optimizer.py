@@ -1,52 +1,54 @@
 """One rank's optimizer, over every tier in which it keeps state."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Sequence
 
 from mpipe.hardware.device import Device
 from mpipe.hardware.disk import ScratchFile
-from mpipe.model.storage import DEVICE, HOST, STAGED, TIERS, Place
+from mpipe.model.storage import DEVICE, HOST
 from mpipe.optim.norm import squared_norm
-from mpipe.optim.slot import Slot, Step
+from mpipe.optim.slot import Step
 from mpipe.planner.cost.workload import Workload
-from mpipe.runtime.state.offloaded_step import Beat, OffloadedStep
+from mpipe.runtime.state.offloaded_step import Beat, OffloadedStep, Placed
+from mpipe.runtime.state.pending_step import PendingStep
 
 
 class RankOptimizer:
-    """A parameter is updated on the device if all of it is there. If not, what is outside host RAM is staged there."""
+    """A parameter is updated on the device if all of it is there. If not, the host updates it in the background."""
 
     def __init__(
         self,
-        slots: Mapping[Place, list[Slot]],
+        slots: Sequence[Placed],
         workload: Workload,
         device: Device,
+        pending: PendingStep,
+        shared: Collection[str] = (),
         disk: ScratchFile | None = None,
         beat: Beat = lambda: None,
     ) -> None:
+        """Takes the slots in the model's order, and the names of the tensors that are handed out to other ranks."""
         self._rule, self._slots, self._fused = workload.rule, slots, device.traits.fused
+        self._pending, self._shared = pending, shared
         self._chunks = {
             DEVICE: workload.chunk_elements(device.traits.chunk_elements),
             HOST: workload.host_chunk_elements,
         }
-        staged = [(slot, TIERS[place]) for place in STAGED for slot in slots.get(place, ())]
-        self._staged = OffloadedStep(staged, workload, device, disk, beat) if staged else None
+        self._resident = [slot for slot, tiers in slots if tiers.optimizer is DEVICE]
+        offloaded = [placed for placed in slots if placed[1].optimizer is not DEVICE]
+        offloaded.sort(key=lambda placed: placed[0].spec.name not in shared)
+        self._offloaded = OffloadedStep(offloaded, workload, device, disk, beat) if offloaded else None
 
     def squared_gradient_norm(self) -> float:
-        total = self._staged.squared_norm_on_disk() if self._staged else 0.0
+        total = self._offloaded.squared_norm_on_disk() if self._offloaded else 0.0
         for tier in (HOST, DEVICE):
-            gradients = [
-                slot.grad for place, own in self._slots.items() if TIERS[place].weights is tier for slot in own
-            ]
+            gradients = [slot.grad for slot, tiers in self._slots if tiers.weights is tier]
             with tier.scope():
                 total += squared_norm(gradients, self._chunks[tier])
         return total
 
     def step(self, step: Step) -> None:
-        """Starts with the device's own parameters, so that a card updates those while the host does the rest."""
-        for place, (tier, _) in TIERS.items():
-            if place in self._slots and place not in STAGED:
-                with tier.scope():
-                    self._rule.update(
-                        self._slots[place], step, self._chunks[tier], self._fused if tier is DEVICE else ()
-                    )
-        if self._staged:
-            self._staged.apply(step)
+        """Returns when the shared tensors can be handed out. The host's work on the others stays pending."""
+        if self._offloaded:
+            self._pending.expect(self._offloaded.start(step))
+        if self._resident:
+            self._rule.update(self._resident, step, self._chunks[DEVICE], self._fused)
+        self._pending.wait_for(self._shared)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from mpipe.optim.rule import Rule
 from mpipe.optim.slot import Slot
 from mpipe.planner.ownership import Piece
 from mpipe.planner.plan import RESIDENT, Residency
+from mpipe.runtime.state.offloaded_step import Placed
+from mpipe.runtime.state.pending_step import PendingStep
 from mpipe.runtime.state.prefetch import Prefetcher
 
 
@@ -39,9 +42,9 @@ class Parameters:
         residency: Residency = RESIDENT,
         disk: ScratchFile | None = None,
     ) -> None:
-        self._formats, self._disk = formats, disk
+        self._formats, self._disk, self.pending = formats, disk, PendingStep(device)
         streamed = [unit for unit in units if TIERS[residency.of(unit.name)].weights is not DEVICE]
-        self.prefetcher = Prefetcher(streamed, device, formats, residency.disk_weights, disk)
+        self.prefetcher = Prefetcher(streamed, device, formats, residency.disk_weights, disk, self.pending)
         self._held: dict[str, _Held] = {}
         made: dict[str, Tensor] = {}
         for unit, spec in [(each, spec) for each in units for spec in each.spec.tensors]:
@@ -74,14 +77,12 @@ class Parameters:
                 storage = self._formats.storage(spec, self._held[spec.name].place)
                 self.slots[piece] = rule.slot(spec, self.weight(piece), self.gradient(piece), storage, self._disk)
 
-    def slots_by_place(self) -> dict[Place, list[Slot]]:
-        by_place = defaultdict(list)
-        for piece, slot in self.slots.items():
-            by_place[self._held[piece.spec.name].place].append(slot)
-        return by_place
+    def placed_slots(self) -> list[Placed]:
+        return [(slot, TIERS[self._held[piece.spec.name].place]) for piece, slot in self.slots.items()]
 
     def stored(self) -> dict[Piece, dict[str, Tensor]]:
         """Returns this rank's part of a checkpoint."""
+        self.pending.finish()
         trained = {piece: {"weight": slot.master, **slot.state} for piece, slot in self.slots.items()}
         return {piece: trained.get(piece) or {"weight": self.weight(piece)} for piece in self._owned}
 
@@ -109,12 +110,20 @@ class Parameters:
 
     def release_disk(self) -> None:
         if self._disk:
+            with suppress(Exception):  # Nothing is kept any more, but the step must be done with the file.
+                self.pending.finish()
             self._disk.release()
 
     def zero_gradients(self) -> None:
         """Zeroes those on the device. The prefetcher zeroes the others as it fetches them."""
-        on_device = (held.gradient for held in self._held.values() if TIERS[held.place].weights is DEVICE)
-        if gradients := [gradient for gradient in on_device if gradient is not None]:
+        gradients = []
+        for name, held in self._held.items():
+            if held.gradient is not None and TIERS[held.place].weights is DEVICE:
+                if name in self.pending:
+                    self.pending.zero_afterwards(name, held.gradient)
+                else:
+                    gradients.append(held.gradient)
+        if gradients:
             torch._foreach_zero_(gradients)
 
     def _rows(self, piece: Piece, held: Tensor | None) -> Tensor:

@@ -15,6 +15,7 @@ from mpipe.hardware.meter import on_host
 from mpipe.model import TensorSpec, Unit
 from mpipe.model.storage import BOUNCE_BYTES, PREFETCH_BUFFERS, Format, Formats
 from mpipe.runtime.state.disk_copies import DiskCopier
+from mpipe.runtime.state.pending_step import PendingStep
 
 
 class _Visit(NamedTuple):
@@ -53,8 +54,10 @@ class Prefetcher:
         formats: Formats,
         on_disk: Collection[str],
         disk: ScratchFile | None,
+        pending: PendingStep,
     ) -> None:
-        self._device, self._formats = device, formats
+        self._device, self._formats, self._pending = device, formats, pending
+        self._units = {unit.name: unit for unit in units}
         lengths = {
             unit.name: [self._offset(unit, None, of_gradients) for of_gradients in (False, True)] for unit in units
         }
@@ -96,6 +99,7 @@ class Prefetcher:
             buffer.visits, buffer.occupant = deque(), None  # The weights at home may have changed.
             self._fetch_next(buffer, [])  # So that there is an event to wait for, even with no samples.
         yield
+        self._pending.finish()  # A rank that had no samples, or stopped, has not waited for every unit.
         for buffer in self._buffers:
             self._copier.wait_for_copies(buffer.ready)
         with on_host():
@@ -131,6 +135,7 @@ class Prefetcher:
             name, is_backward = buffer.visits[0]
             home = self._homes[name]
             if name != buffer.occupant:
+                self._pending.wait_for_unit(self._units[name])
                 copies.append((buffer.flat.weights[: len(home.weights)], home.weights))
             if is_backward and name in self._summed:
                 copies.append((buffer.flat.gradients[: len(home.gradients)], home.gradients))
