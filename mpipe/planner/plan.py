@@ -103,6 +103,8 @@ class Replica:
     """The fraction of each parameter that it updates, and so keeps the optimizer state of."""
     group_size: int = 1
     """Micro-batches that each unit runs before the next unit starts, so that one fetch serves them all."""
+    order: str = ""
+    """Its passes, in the words of `order.py`. Without them it runs 1F1B."""
 
     @property
     def depth(self) -> int:

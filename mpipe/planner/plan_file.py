@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from mpipe.errors import UserError, did_you_mean, first_problem
 from mpipe.model import Model, Share
 from mpipe.planner.cost.predict import Forecast
+from mpipe.planner.order import check_order
 from mpipe.planner.plan import Plan, Replica, Residency, Shard, Stage, can_offload_input
 from mpipe.utils.files import read_yaml
 
@@ -70,6 +71,7 @@ class _ReplicaEntry(_Entry):
     group_size: PositiveInt = 1
     overlap: bool = False
     state_share: Annotated[float, Field(ge=0)] = 1.0
+    order: str = ""
 
 
 class _Document(_Entry):
@@ -124,9 +126,13 @@ def to_document(forecast: Forecast) -> dict[str, Any]:
         "host_bytes": forecast.host_bytes,
         "disk_bytes": forecast.disk_bytes,
         "terabytes_written_per_day": forecast.terabytes_written_per_day,
-        "replicas": [{key: getattr(replica, key) for key in _ReplicaEntry.model_fields} for replica in plan.replicas],
+        "replicas": list(map(_replica_entry, plan.replicas)),
         "ranks": ranks,
     }
+
+
+def _replica_entry(replica: Replica) -> dict[str, Any]:
+    return {key: getattr(replica, key) for key in _ReplicaEntry.model_fields if key != "order" or replica.order}
 
 
 def to_yaml(forecast: Forecast) -> str:
@@ -173,6 +179,11 @@ def _plan(document: _Document, model: Model) -> Plan:
                     f"rank {stage.ranks[0]} cannot defer weight gradients with streamed units, a group_size above 1 "
                     "or your own layers. Set its deferred to 0"
                 )
+        try:
+            if replica.order:
+                check_order(replica.order, [stage.deferred > 0 for stage in stages])
+        except ValueError as error:
+            raise ValueError(f"the order does not suit its stages: {error}. Without an order they run 1F1B") from None
     return Plan(tuple(replicas))
 
 

@@ -5,12 +5,14 @@ ends. So no two ranks can disagree about the order of their transfers, and the s
 send blocks until it is received, which is all that NCCL promises.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
 from mpipe.model import Model
+from mpipe.planner.order import Pass, micro_batches_in, passes_of
 from mpipe.planner.plan import Replica
 
 
@@ -67,6 +69,7 @@ class Schedule:
     streaming: frozenset[int] = frozenset()
     sends_shapes: bool = False
     """A header goes before each message, and the receiver waits for it."""
+    order: str = ""
 
     @staticmethod
     def of(replica: Replica, model: Model) -> "Schedule":
@@ -79,17 +82,24 @@ class Schedule:
             learns.count(False),
             frozenset(i for i, stage in enumerate(stages) if any(each.streamed for each in stage.residencies)),
             not model.is_static,
+            replica.order,
         )
 
     @property
     def settled(self) -> int:
         """After so many micro-batches, the pipeline repeats itself."""
+        if self.order:
+            return micro_batches_in(self.order)
         return 2 * lead(len(self.lanes) - 1, self.overlap) + max(self.deferred, default=0)
 
     def training(self, micro_batches: int) -> list[Action]:
-        actions = one_forward_one_backward(len(self.lanes), micro_batches, self.overlap, self.deferred)
+        actions = (
+            in_order(len(self.lanes), micro_batches, self.order)
+            if self.order
+            else one_forward_one_backward(len(self.lanes), micro_batches, self.overlap, self.deferred)
+        )
         if self.frozen_stages:
-            first = {Op.BACKWARD: self.frozen_stages}
+            first = dict.fromkeys((Op.BACKWARD, Op.WEIGHTS), self.frozen_stages)
             first |= dict.fromkeys((Op.SEND_GRADIENT, Op.RELEASE_GRADIENT), self.frozen_stages + 1)
             actions = (action for action in actions if action.stage >= first.get(action.op, 0))
         return [*self._with_fetches(actions), *(Action(op, EVERY_STAGE, 0) for op in UPDATE)]
@@ -154,6 +164,37 @@ def one_forward_one_backward(
         yield from transfers + weights
     if micro_batches:
         yield from (Action(Op.RELEASE_GRADIENT, stage, micro_batches - 1) for stage in range(1, stages))
+
+
+def in_order(stages: int, micro_batches: int, order: str) -> Iterator[Action]:
+    """Yields these passes with their transfers.
+
+    With fewer micro-batches than the order is for, it leaves the others out. With more, it drains the pipeline and
+    begins again. So no update takes more memory than one that the order is for.
+    """
+    last, at_once = stages - 1, micro_batches_in(order)
+    for first in range(0, micro_batches, at_once):
+        stop, done = min(first + at_once, micro_batches), Counter[Pass]()
+        for kind, stage in passes_of(order):
+            index = first + done[kind, stage]
+            done[kind, stage] += 1
+            if index >= stop:
+                continue
+            if kind == "F":
+                yield Action(Op.FORWARD, stage, index)
+                if stage < last:
+                    yield Action(Op.SEND_OUTPUT, stage, index)
+            elif kind == "B":
+                if stage < last:
+                    yield Action(Op.RELEASE_OUTPUT, stage, index)
+                if stage > 0 and index > first:
+                    yield Action(Op.RELEASE_GRADIENT, stage, index - 1)
+                yield Action(Op.BACKWARD, stage, index)
+                if stage > 0:
+                    yield Action(Op.SEND_GRADIENT, stage, index)
+            else:
+                yield Action(Op.WEIGHTS, stage, index)
+        yield from (Action(Op.RELEASE_GRADIENT, stage, stop - 1) for stage in range(1, stages))
 
 
 def forward_only(stages: int, micro_batches: int) -> Iterator[Action]:

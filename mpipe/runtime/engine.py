@@ -22,6 +22,7 @@ from mpipe.model import KeyValueCache, Objective, ParallelGroup, Share, Unit
 from mpipe.optim.slot import Step
 from mpipe.planner.cost.predict import Forecast
 from mpipe.planner.cost.simulate import Span
+from mpipe.planner.order import micro_batches_in
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan import Plan, Replica
 from mpipe.planner.schedule import lead
@@ -106,6 +107,7 @@ class Engine:
         groups = lead(later, replica.overlap) + max(
             len(replica.stages) > 1, *(each.deferred for each in replica.stages)
         )
+        groups = micro_batches_in(replica.order) or groups
         samples = min(samples, groups * replica.group_size * replica.micro_batch_size)
         size = replica.micro_batch_size
         # A short last micro-batch of conversations may be as full as any.

@@ -12,6 +12,10 @@ THREE_TWO = [((0, 3), (0, 96), (0, 64)), ((3, 5), (96, 160), (64, 101))]
 FOUR_ONE = [((0, 4), (0, 153), (0, 7)), ((4, 5), (153, 160), (7, 101))]
 THIRDS = [((0, 2), (0, 64), (0, 33)), ((2, 3), (64, 72), (33, 34)), ((3, 5), (72, 160), (34, 101))]
 IDLE = rank([])
+LOOP = (
+    "F0 F0 F1 F0 F1 F2 F1 F2 F3 B3 F0 W3 B2 F3 B3 F2 W3 B1 B2 W1 W2 F1 B0 B1 W1 W2 F3 B3 W3 F2 "
+    "B0 W0 B2 F3 B3 W3 B1 W1 B2 W0 W2 B1 B0 W1 B0 W2 W0 W0"
+)
 
 
 def pair(held, shares, **options):
@@ -35,6 +39,14 @@ BY_HAND = {
     ),
     "deferred_in_a_v": ([rank(U[:2] + U[6:], deferred=2), rank(U[2:6], deferred=3), IDLE, IDLE], [{"overlap": True}]),
     "deferred_by_partners": ([rank(U[:3]), *pair(U[3:], THIRDS, deferred=2, offload_optimizer=U[3:])], [{}]),
+    "deferred_in_a_loop_in_order": (
+        [rank(U[:2] + U[4:6], deferred=2), rank(U[2:4] + U[6:], deferred=1), IDLE, IDLE],
+        [{"order": LOOP}],
+    ),
+    "in_an_order_for_fewer_with_offload": (
+        [rank(U[:3] + U[6:], stream=[*U[1:3], U[6]], offload_optimizer=U[:1]), *pair(U[3:6], THREE_TWO), IDLE],
+        [{"order": "F0 F0 F1 F0 F1 F2 B2 F1 F2 B2 B1 F2 B1 B0 B2 B0 B1 B0"}],
+    ),
     "heads_3_and_2": ([*pair(U, THREE_TWO), IDLE, IDLE], [{"micro_batch_size": 2}]),
     "heads_4_and_1_recomputed": ([IDLE, IDLE, *pair(U, FOUR_ONE, recompute=U[1:-1])], [{}]),
     "three_partners": ([*pair(U, THIRDS), IDLE], [{"micro_batch_size": 3}]),
@@ -129,7 +141,8 @@ UNTIED = ["cut_inside_a_block", "widths_2_and_1", "unequal_replicas"]
 # The bookkeeping of NCCL's groups, where ranks have cards of their own, share one, or have none.
 ON_CARDS = {"widths_1_and_3": "abcd", "replicas_of_other_shapes": "abcd", "two_by_two": ("a", "b", "a", None)}
 LATE = ["optimizer_offloaded", "streamed", "every_residency_in_groups", "replicas_that_offload"]
-LATE += ["disk_in_every_place", "long_context_in_stages"]
+LATE += ["disk_in_every_place", "long_context_in_stages", "in_an_order_for_fewer_with_offload"]
+LATE += ["partners_that_offload_differently"]
 NAMES = [
     *(f"late_copies_{name}" for name in LATE),
     "pageable",
@@ -140,7 +153,7 @@ NAMES = [
 ]
 # The quick tier: stages, tensor-parallel ranks, replicas, a V schedule, offload, and the planner's own choice.
 QUICK = ["two_by_two", "unequal_replicas", "deferred_in_a_v", "late_copies_every_residency_in_groups", "free"]
-QUICK += ["disk_in_every_place", "late_copies_long_context_in_stages"]
+QUICK += ["deferred_in_a_loop_in_order", "disk_in_every_place", "late_copies_long_context_in_stages"]
 
 
 def in_tiers(names):

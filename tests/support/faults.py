@@ -7,8 +7,9 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -215,19 +216,29 @@ def corrupt_link(rank, stop, bad_rank):
 
 @contextmanager
 def late_copies(rank, stop):
-    """A card's copies may run as late as something waits for them. These all do, so a missing wait shows."""
-    queue, started = deque(), itertools.count()
+    """A card's copies may run as late as something waits for them. These all do, so a missing wait shows.
+
+    The host's step has a stream of its own, and starts only when the next pass is well under way.
+    """
+    streams, started, lock = defaultdict(deque), itertools.count(), threading.Lock()
 
     def start(device, copies):
-        queue.append((next(started), list(copies)))
-        return queue[-1][0]
+        queue, ticket = streams[threading.get_ident()], next(started)
+        queue.append((ticket, list(copies)))
+        return queue, ticket
 
-    def wait(device, ticket):
-        while queue and queue[0][0] <= ticket:
-            for destination, source in queue.popleft()[1]:
-                destination.copy_(source)
+    def wait(device, event):
+        queue, ticket = event
+        with lock:
+            while queue and queue[0][0] <= ticket:
+                for destination, source in queue.popleft()[1]:
+                    destination.copy_(source)
 
-    with mock.patch.multiple(CpuDevice, start_copies=start, compute_after=wait, wait_for_copies=wait):
+    def late(device, work, real=CpuDevice.in_background):
+        real(device, lambda: (time.sleep(0.3), work()))
+
+    waits = {"compute_after": wait, "wait_for_copies": wait}
+    with mock.patch.multiple(CpuDevice, start_copies=start, in_background=late, **waits):
         yield
 
 
@@ -248,6 +259,7 @@ def squatter(rank, stop, bad_rank, size):
     # A V might leave this rank so empty that it would not notice.
     with (
         mock.patch.object(search, "try_v_schedules", lambda plan, *_: plan),
+        mock.patch.object(search, "try_timed_orders", lambda plan, *_: plan),
         _wrapped(rank == bad_rank, (Engine, "rehearse", crowded)),
     ):
         yield

@@ -85,7 +85,7 @@ def _changes(replica: Replica, costs: Costs) -> Iterator[Replica]:
     stages = replica.stages
     yield from (_staircase(replica, costs, height) for height in (len(stages), 2, 1))
     for ranks, deferred in {stage.ranks: stage.deferred for stage in stages}.items():
-        yield from (_deferring(replica, {ranks: max(deferred + step, 0)}, costs) for step in (1, -1))
+        yield from (deferring(replica, {ranks: max(deferred + step, 0)}, costs) for step in (1, -1))
     yield replace(replica, overlap=not replica.overlap)
     sizes = costs.profile.micro_batch_sizes
     place = sizes.index(replica.micro_batch_size)
@@ -96,7 +96,7 @@ def _changes(replica: Replica, costs: Costs) -> Iterator[Replica]:
     # In a V, moving all cuts at once trades units between its ends.
     for moved in [[cut] for cut in cuts] + ([list(cuts)] if replica.depth < len(stages) else []):
         for changed in (_with_cuts_moved(replica, moved, move) for move in _CUT_MOVES):
-            yield from (changed, _deferring(changed, unable, costs))
+            yield from (changed, deferring(changed, unable, costs))
 
 
 def _with_cuts_moved(replica: Replica, cuts: list[int], move: int) -> Replica:
@@ -116,10 +116,10 @@ def _with_cuts_moved(replica: Replica, cuts: list[int], move: int) -> Replica:
 def _staircase(replica: Replica, costs: Costs, height: int) -> Replica:
     """Has later stages defer more, since they finish their backward passes sooner."""
     steps = {stage.ranks: min(index + 1, height) for index, stage in enumerate(replica.stages) if index}
-    return _deferring(replica, steps, costs)
+    return deferring(replica, steps, costs)
 
 
-def _deferring(replica: Replica, counts: dict[Ranks, int], costs: Costs) -> Replica:
+def deferring(replica: Replica, counts: dict[Ranks, int], costs: Costs) -> Replica:
     """Sets one count for all the stages of a rank, as a plan file has."""
     able = {ranks: count for ranks, count in counts.items() if _may_defer(replica, ranks, costs)}
     stages = (replace(stage, deferred=able[stage.ranks]) if stage.ranks in able else stage for stage in replica.stages)

@@ -18,6 +18,7 @@ from mpipe.planner.search.offload_levels import Allowance
 from mpipe.planner.search.pipeline import Bindings, PipelineSearch
 from mpipe.planner.search.refine import refine, try_v_schedules
 from mpipe.planner.search.replicas import ReplicaSearch
+from mpipe.planner.search.timed_orders import try_timed_orders
 
 # Replicas and offload must earn their memory and their traffic, whose cost is the least certain.
 _WORTHWHILE_GAIN = 0.99
@@ -38,7 +39,7 @@ def search(costs: Costs, bindings: Bindings, effort: float | None = None) -> Pla
         plan = try_v_schedules(plan, costs, is_allowed, effort / 2 / len(finalists))
         if (seconds := update_seconds(plan, costs.workload.samples, costs)) < to_beat:
             best, to_beat = plan, _WORTHWHILE_GAIN * seconds
-    return best
+    return best and try_timed_orders(best, costs, is_allowed, min(4 * effort, 2.5e6))
 
 
 def _finalists(costs: Costs, bindings: Bindings, effort: float) -> Iterator[Plan]:

@@ -1,0 +1,143 @@
+"""Runs a plan for a large model through mpipe's own engine, on the miniature and paced devices."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from benchmarks.paced.device import PacedDevice
+from benchmarks.paced.links import PacedTransport, PacedWorld
+from benchmarks.paced.miniature import TOKENS, shrunken, with_shares_of
+from benchmarks.paced.rates import Rates
+from benchmarks.paced.workers import Update, on_workers
+from mpipe.data.batching.samples import Samples, TokenBatch
+from mpipe.distributed.world import RankInfo
+from mpipe.hardware.kernels import Kernels
+from mpipe.model import MicroBatch, ParallelGroup, Share, Unit, Value
+from mpipe.optim.norm import squared_norm
+from mpipe.optim.rule import Rule
+from mpipe.optim.slot import Slot
+from mpipe.planner.cost.costs import Costs
+from mpipe.planner.cost.predict import Forecast
+from mpipe.planner.ownership import pieces
+from mpipe.planner.plan import Plan
+from mpipe.planner.routes import handovers, routes
+from mpipe.runtime.engine import Engine
+
+
+def paced_update(plan: Plan, rates: Rates) -> Update:
+    """Returns the second update, since the first has no step before it to wait for."""
+    stages = [stage for _, stage, _ in plan.placements()]
+    if plan.uses_disk or any(stage.offloaded_inputs or stage.shards[0].mlp_chunk for stage in stages):
+        raise NotImplementedError("The disk, activation offload and MLPs in chunks are not paced.")
+    return Update.of_ranks(on_workers(len(rates.profile.devices), partial(_run_rank, plan, rates)))
+
+
+def _run_rank(plan: Plan, rates: Rates, rank_info: RankInfo, store: dist.Store) -> Update:
+    pacing = _Pacing(plan, rates, rank_info.rank)
+    device, small = pacing.device, pacing.small
+    world = PacedWorld(rank_info, store, device)
+    transport, small_plan = PacedTransport(world, device, pacing.link_seconds), with_shares_of(small.model.whole, plan)
+    transport.open(*routes(small_plan, pieces(small_plan, small.model)))
+    planned = Forecast(small_plan, Costs(rates.profile, small), 0.0, 0.0, 0, 0, ())
+    engine = Engine(planned, pacing.build_unit, transport, lambda: False)
+    batch = TokenBatch(Samples(np.zeros(small.samples * TOKENS + 1, np.int64), TOKENS), range(small.samples))
+    ends = []
+    with (
+        mock.patch.object(Rule, "update", pacing.step),
+        mock.patch("mpipe.runtime.state.optimizer.squared_norm", pacing.norm),
+    ):
+        for number in (1, 2):  # These are the trainer's calls.
+            world.gather_numbers([])
+            gradients = engine.compute_gradients(batch, 0, 1.0, lambda _: None)
+            assert gradients
+            engine.step(number, 1e-4, gradients.factor, 0)
+            engine.synchronize()
+            world.gather_numbers([])
+            ends.append(device.host_time)
+        engine.parameters.pending.finish()
+    return Update.between(*ends, device.timeline, engine.spans())
+
+
+class _Pacing:
+    """Gives each thing that one rank does to the miniature the time that it takes for the large model."""
+
+    def __init__(self, plan: Plan, rates: Rates, rank: int) -> None:
+        self._rates, self._large, self.small = rates, rates.workload, shrunken(rates.workload)
+        self._card, self._update = rates.profile.devices[rank], Rule.update
+        assert self._card.host
+        self._host, self.device = self._card.host, PacedDevice(self._copy_seconds)
+        own = [(stage, shard) for _, stage, shard in plan.placements() if shard.rank == rank]
+        self._places = {name: (stage, shard) for stage, shard in own for name in stage.units}
+        large, small = (
+            sum(spec.elements for unit in each.model.units.values() if unit.can_stream for spec in unit.tensors)
+            for each in (self._large, self.small)
+        )
+        self._block_shrinkage = large / small
+        stages = [pair for replica in plan.replicas for pair in pairwise(stage.ranks for stage in replica.stages)]
+        forward = {tuple(sorted(pair)) for ends in stages for pair in handovers(*ends)}
+        shared = {piece.holders for piece in pieces(plan, self._large.model) if piece.spec.trained}
+        self._network_users = [sum(map(rates.crosses, each)) for each in (forward, shared)]
+
+    def build_unit(self, name: str, share: Share, _: torch.dtype, kernels: Kernels, group: ParallelGroup) -> Unit:
+        unit, (stage, shard) = self.small.model.build_unit(name, share, kernels, group), self._places[name]
+        run, passes = unit.run, cache(partial(self._rates.passes, shard, self._large.model.units[name]))
+        compute = self.device.compute
+
+        def backward(samples: int, _: Tensor) -> None:
+            compute("backward", passes(samples).backward)
+            unit.deferred.add(partial(compute, "weights", passes(samples).weights))
+
+        def paced_run(value: Value, micro_batch: MicroBatch, *others: Any) -> Value:
+            samples, is_second_run = micro_batch.shape[0], name in stage.recompute and torch.is_grad_enabled()
+            compute("recompute" if is_second_run else "forward", passes(samples).forward)
+            output = run(value, micro_batch, *others)
+            if isinstance(output, Tensor) and output.requires_grad:
+                output.register_hook(partial(backward, samples))
+            return output
+
+        unit.run = paced_run  # type: ignore[assignment, method-assign]
+        return unit
+
+    def step(self, slots: Sequence[Slot], *others: Any) -> None:
+        self._update(self.small.rule, slots, *others)
+        tensors = self._large.model.tensors
+        elements = sum(slot.weight.numel() * tensors[slot.spec.name].elements / slot.spec.elements for slot in slots)
+        if self.device.is_in_host_ram(slots[0].grad):
+            self.device.work_on_host("host", elements * (self._host.streamed_step_seconds - self._norm_seconds))
+        else:
+            self.device.compute("step", elements * self._card.step_seconds_per_parameter)
+
+    def norm(self, gradients: Sequence[Tensor], chunk: int) -> float:
+        """Counts the host's part. The card's is in its rate for the step."""
+        if gradients and self.device.is_in_host_ram(gradients[0]):
+            elements = self.small.shrinkage * sum(gradient.numel() for gradient in gradients)
+            self.device.work_on_host("host", elements * self._norm_seconds)
+        elif gradients:
+            self.device.synchronize()
+        return squared_norm(gradients, chunk)
+
+    @property
+    def _norm_seconds(self) -> float:
+        return self._host.streamed_norm_seconds
+
+    def link_seconds(self, tensor: Tensor, ranks: tuple[int, ...], part: float) -> float:
+        """Tells buckets of parameters, which are flat, from hidden states, and those from the loss's few numbers."""
+        width, tokens = (self._large.model.units["head"].input.width, self._large.tokens_per_sample)
+        small_width = self.small.model.units["head"].input.width
+        if tensor.ndim > 1 and tensor.shape[-1] == small_width:
+            size, users = tensor.nbytes * width * tokens / (small_width * TOKENS), self._network_users[0]
+        else:
+            size, users = tensor.nbytes * self.small.shrinkage, self._network_users[1]
+        return self._rates.link_seconds(part * size, ranks, max(users, 1))
+
+    def _copy_seconds(self, source: Tensor) -> float:
+        """Tells a streamed unit, which travels as bytes, from the optimizer's weights and gradients."""
+        shrinkage = self._block_shrinkage if source.dtype == torch.uint8 else self.small.shrinkage
+        return source.nbytes * shrinkage / self._host.copy_bytes_per_second

@@ -1,0 +1,79 @@
+"""The simulator's seconds against those of the real engine on paced devices, which no load on the machine changes."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+from benchmarks.paced import peers
+from benchmarks.paced.cases import Case
+from benchmarks.paced.rates import Passes
+from benchmarks.paced.speeds import paced
+from mpipe.planner.cost.predict import predicted_spans
+from mpipe.planner.cost.simulate import busy_seconds
+from tests.support.plans import rank, units, write_plan
+
+pytestmark = pytest.mark.slow
+
+U = units(4)
+SHARES = [((0, 14), (0, 3584), (0, 28160)), ((14, 25), (3584, 6400), (28160, 50257))]
+V = "F0 F0 F1 F0 F1 F2 B2 F0 F1 F2 B1 B2 W2 F1 F2 B1 B2 W2 B0 W0 B1 F2 B2 B0 W2 B1 W0 W2 B0 W0 B0 W0"
+PLANS = {
+    "tied_stages": ([rank(U[:7], recompute=U[1:3]), rank(U[7:], deferred=1)], [{"overlap": True}]),
+    "v_in_order": ([rank(U[:2] + U[8:], deferred=3), rank(U[2:8])], [{"order": V}]),
+    "partners": ([rank(U, share) for share in SHARES], [{"micro_batch_size": 2}]),
+    "replicas": ([rank(U), rank(U, replica=1)], [{"samples": 3}, {"samples": 1}]),
+    "optimizer_offloaded": ([rank(U[:7], offload_optimizer=U[2:7]), rank(U[7:], offload_optimizer=U[7:9])], [{}]),
+    "streamed": ([rank(U, stream=U[1:-1], offload_optimizer=U[:1]), rank([])], [{"group_size": 4}]),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    found = {}
+    for name, layout in PLANS.items():
+        plan = write_plan(tmp_path_factory.mktemp(name) / "plan.yaml", *layout)
+        words = ("finetune_from_model=null", "decoder_layers=4", plan)
+        planned = Case(name, "gpt2_xl", "titan-rtx,rtx-2080-ti", words).planned(4)
+        found[name] = planned, paced(planned)
+    return found
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_the_predicted_time_is_the_paced_one(runs, name):
+    planned, update = runs[name]
+    assert planned.seconds_per_update == pytest.approx(update.seconds, rel=0.05)
+
+
+def test_a_second_run_takes_exactly_as_long(runs):
+    planned, update = runs["optimizer_offloaded"]
+    assert paced(planned).seconds == update.seconds
+
+
+@pytest.mark.parametrize("name", ["optimizer_offloaded", "streamed"])
+def test_the_host_steps_while_the_card_runs_forward(runs, name):
+    timeline = runs[name][1].timelines[0]
+    step_end = max(each.stop for each in timeline if each.kind == "host" and each.start < runs[name][1].seconds / 2)
+    passes = [each for each in timeline if each.kind == "forward"]
+    assert sum(each.stop < step_end for each in passes) >= 4
+
+
+def test_waiting_for_the_step_does_not_count_as_busy(runs):
+    planned, update = runs["optimizer_offloaded"]
+    assert update.spans[0][0].waited > 0
+    for predicted, seen in zip(predicted_spans(planned.plan, planned.costs), update.spans):
+        assert busy_seconds(seen) == pytest.approx(busy_seconds(predicted), rel=1e-6)
+
+
+@pytest.mark.parametrize(("stages", "seconds"), [(2, 3 * (8 + 1)), (4, 6 * 8 + 1)])
+def test_torchs_schedules_take_their_textbook_times(stages, seconds):
+    update, _ = peers.paced_update(peers.Pipeline([Passes(1, 1, 1)] * stages, [0.0], [0.0, 0.0], 8))
+    assert update.seconds == pytest.approx(seconds, abs=1e-3)
+
+
+def test_the_pacing_takes_nothing_that_works_out_a_time_from_the_simulator():
+    names = ("device", "links", "rates", "ours", "miniature", "workers")
+    trees = (ast.parse(Path(peers.__file__).with_name(f"{name}.py").read_text()) for name in names)
+    imports = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+    taken = {alias.name for node in imports if node.module.startswith("mpipe.planner.cost") for alias in node.names}
+    assert taken == {"Costs", "Forecast", "Probe", "Profile", "Span", "UnitCost", "Workload"}
