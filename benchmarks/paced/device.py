@@ -1,57 +1,63 @@
 """A CPU worker that keeps the time of a card.
 
-It runs a small model's real operations and copies, and advances a clock by what the card would have taken. As on a
-card, the host runs ahead of the compute stream and the copy stream. Nothing sleeps, so the machine's load has no say.
+It runs a small model's real operations and copies, and notes for each how long the card would take and what it would
+wait for. As on a card, the host runs ahead of the streams. Nothing sleeps, so the machine's load has no say.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from itertools import count, groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from benchmarks.paced.events import Task
 from mpipe.hardware.cpu import CpuDevice
-from mpipe.hardware.device import Copies, CopyEvent
+from mpipe.hardware.device import Copies
 from mpipe.hardware.specs import DeviceSpec
 
 
 class Busy(NamedTuple):
-    """A stretch of work on one of a rank's resources."""
-
     kind: str
     start: float
     stop: float
 
 
 class _Thread(threading.local):
-    """Each host thread has its own time, and its own stream for copies."""
+    """Each host thread has its latest task, and that of its own stream for copies."""
 
     def __init__(self) -> None:
-        self.now = self.copied = 0.0
+        self.latest = self.copied = 0
         self.is_background = False
 
 
 class PacedDevice(CpuDevice):
-    def __init__(self, copy_seconds: Callable[[Tensor], float] = lambda _: 0.0) -> None:
+    """Its marks and events are the numbers of tasks. They have times once `ends` is set."""
+
+    def __init__(self, rank: int, copy_seconds: Callable[[Tensor], float] = lambda _: 0.0) -> None:
         super().__init__(DeviceSpec("cpu", "cpu"))
-        self.timeline: list[Busy] = []
-        self._copy_seconds, self._thread, self._computed = copy_seconds, _Thread(), 0.0
+        self.tasks, self.ends, self._numbers = {0: Task(())}, dict[int, float](), count(1)
+        self._rank, self._copy_seconds, self._thread, self._computed = rank, copy_seconds, _Thread(), 0
         self._pinned: set[int] = set()
 
-    @property
-    def host_time(self) -> float:
-        return self._thread.now
+    def add(self, task: Task) -> int:
+        self.tasks[number := next(self._numbers)] = task
+        return number
 
-    def compute(self, kind: str, seconds: float) -> None:
+    def compute(
+        self, kind: str, seconds: float, resources: tuple[Hashable, ...] = (), meeting: Hashable = None
+    ) -> None:
         """Queues work on the compute stream."""
-        start = self.mark_time()
-        self._computed = start + seconds
-        self.timeline.append(Busy(kind, start, self._computed))
+        self._computed = self.add(Task((self._computed, self._thread.latest), seconds, kind, resources, meeting))
 
-    def work_on_host(self, kind: str, seconds: float) -> None:
-        self.timeline.append(Busy(kind, self._thread.now, self._thread.now + seconds))
-        self._thread.now += seconds
+    def on_host(self, kind: str, seconds: float, meeting: Hashable = None) -> int:
+        self._thread.latest = self.add(Task((self._thread.latest,), seconds, kind, meeting=meeting))
+        return self._thread.latest
+
+    def timeline(self) -> list[Busy]:
+        ends = self.ends
+        return [Busy(task.kind, ends[n] - task.seconds, ends[n]) for n, task in self.tasks.items() if task.kind]
 
     def is_in_host_ram(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._pinned
@@ -61,33 +67,38 @@ class PacedDevice(CpuDevice):
         self._pinned.add(tensor.untyped_storage().data_ptr())
         return tensor
 
-    def start_copies(self, copies: Copies) -> CopyEvent:
+    def start_copies(self, copies: Copies) -> int:  # type: ignore[override]
+        """Gives each direction a resource, which the two threads' streams share."""
         super().start_copies(copies)
-        thread = self._thread
-        start = max(thread.copied, thread.now if thread.is_background else self.mark_time())
-        thread.copied = start + sum(self._copy_seconds(source) for _, source in copies)
+        thread, kind = self._thread, "staging" if self._thread.is_background else "fetch"
+        thread.copied = self.add(Task((thread.copied, thread.latest if thread.is_background else self.mark_time())))
+        for is_upload, sources in groupby((source for _, source in copies), self.is_in_host_ram):
+            seconds = sum(map(self._copy_seconds, sources))
+            thread.copied = self.add(Task((thread.copied,), seconds, kind, (("PCIe", self._rank, is_upload),)))
         return thread.copied
 
-    def compute_after(self, event: float) -> None:
-        self._computed = max(self._computed, event)
+    def compute_after(self, event: int) -> None:
+        self._computed = self.add(Task((self._computed, event)))
 
-    def wait_for_copies(self, event: float) -> None:
-        self._thread.now = max(self._thread.now, event)
-
-    host_after = wait_for_copies
+    def wait_for_copies(self, event: int) -> None:
+        self._thread.latest = self.add(Task((self._thread.latest, event)))
 
     def in_background(self, work: Callable[[], None]) -> None:
-        now, queued = self._thread.now, self.mark_time()
+        started, queued = self._thread.latest, self.mark_time()
 
-        def with_its_own_time() -> None:
+        def on_its_own_stream() -> None:
             thread = self._thread
-            thread.now, thread.copied, thread.is_background = max(thread.now, now), max(thread.copied, queued), True
+            thread.copied, thread.is_background = self.add(Task((thread.copied, queued))), True
+            self.wait_for_copies(started)
             work()
 
-        super().in_background(with_its_own_time)
+        super().in_background(on_its_own_stream)
 
-    def mark_time(self) -> float:
-        return max(self._computed, self._thread.now)
+    def mark_time(self) -> int:
+        return self.add(Task((self._computed, self._thread.latest)))
+
+    def seconds_between(self, start: float, end: float) -> float:
+        return self.ends[int(end)] - self.ends[int(start)]
 
     def synchronize(self) -> None:
-        self._thread.now = max(self.mark_time(), self._thread.copied)
+        self._thread.latest = self.add(Task((self.mark_time(), self._thread.copied)))

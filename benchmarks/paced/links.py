@@ -1,14 +1,15 @@
 """Paces transfers as NCCL makes them: each starts when both ends have reached it, and those of a pair take turns."""
 
-from collections import defaultdict, deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from functools import partial
+from itertools import permutations
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks.paced.device import PacedDevice
+from benchmarks.paced.events import Task, end_times
 from mpipe.distributed.heartbeat import Heartbeat
 from mpipe.distributed.transport import Transfer, Transport
 from mpipe.distributed.world import RankInfo, World
@@ -20,50 +21,42 @@ Seconds = Callable[[Tensor, Ranks, float], float]
 """The time that a part of a tensor takes on the slowest link between some ranks."""
 
 
-@dataclass
-class _Posted:
-    own: Tensor
-    theirs: Tensor
-    works: list[dist.Work | None]
-    seconds: float
-    end: float | None = None
-
-
-class Links:
-    """The ends of a transfer tell each other when they reached it, and so work out the same end for it."""
-
-    def __init__(self, device: PacedDevice) -> None:
-        self._device, self._group = device, dist.new_group(backend="gloo")
-        self._queues = defaultdict[Hashable, deque[_Posted]](deque)
-        self._free = defaultdict[Hashable, float](float)
-
-    def post(self, peer: int, sends: bool, seconds: float, stream: Hashable) -> Callable[[], None]:
-        """Returns what makes the device wait for the transfer."""
-        own, theirs = (torch.tensor([self._device.mark_time()], dtype=torch.float64) for _ in range(2))
-        works = [dist.isend(own, peer, self._group, int(sends)), dist.irecv(theirs, peer, self._group, int(not sends))]
-        self._queues[stream].append(posted := _Posted(own, theirs, works, seconds))
-
-        def wait() -> None:
-            while posted.end is None:
-                oldest = self._queues[stream].popleft()
-                for work in filter(None, oldest.works):
-                    work.wait()
-                start = max(float(oldest.own), float(oldest.theirs), self._free[stream])
-                oldest.end = self._free[stream] = start + oldest.seconds
-            self._device.compute_after(posted.end)
-
-        return wait
-
-
 class PacedWorld(World):
-    def __init__(self, rank_info: RankInfo, store: dist.Store, device: PacedDevice) -> None:
+    def __init__(self, rank_info: RankInfo, store: dist.Store, device: PacedDevice, machines: Sequence[int]) -> None:
         super().__init__(rank_info, store, Heartbeat())
-        self._device = device
+        self._device, self._machines = device, machines
+        self._meetings, self._streams = Counter[Hashable](), dict[Hashable, int]()
+
+    def meeting(self, *place: Hashable) -> Hashable:
+        """Returns a value that is equal on the ranks that come to a place for the same time."""
+        self._meetings[place] += 1
+        return place, self._meetings[place], "meeting"
+
+    def meet_hosts(self, ranks: Ranks) -> int:
+        return self._device.on_host("", _HOST_ROUND_SECONDS * (len(ranks) > 1), self.meeting("hosts", ranks))
+
+    def barrier(self) -> int:
+        return self.meet_hosts(tuple(range(self.size)))
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        *gathered, times = super().gather_numbers([*numbers, self._device.host_time])
-        self._device.host_after(max(times) + _HOST_ROUND_SECONDS * (self.size > 1))
-        return gathered
+        self.barrier()
+        return super().gather_numbers(numbers)
+
+    def post(self, ends: tuple[int, int], seconds: float, stream: Hashable) -> Callable[[], None]:
+        """Starts a transfer from one rank to another, and returns what makes the device wait for it."""
+        after = (self._streams.get(stream, 0), self._device.mark_time())
+        task = Task(after, seconds, "transfer", self.networks([ends]), self.meeting(*ends))
+        self._streams[stream] = self._device.add(task)
+        return partial(self._device.compute_after, self._streams[stream])
+
+    def networks(self, pairs: Sequence[tuple[int, ...]]) -> tuple[Hashable, ...]:
+        """Returns the directions of the network between machines that these senders and receivers use."""
+        crossings = {(self._machines[sender], self._machines[receiver]) for sender, receiver in pairs}
+        return tuple(("network", one, other) for one, other in sorted(crossings) if one != other)
+
+    def work_out_times(self) -> None:
+        tasks = self.gather(self._device.tasks)
+        self._device.ends = self.once(lambda: end_times(tasks))[self.rank]
 
 
 class _PacedTransfer(Transfer):
@@ -77,35 +70,39 @@ class _PacedTransfer(Transfer):
 
 class PacedTransport(Transport):
     device: PacedDevice
+    world: PacedWorld
 
-    def __init__(self, world: World, device: PacedDevice, seconds: Seconds) -> None:
+    def __init__(self, world: PacedWorld, device: PacedDevice, seconds: Seconds) -> None:
         super().__init__(world, device)
-        self._links, self._seconds = Links(device), seconds
+        self._seconds = seconds
 
     def send(self, tensor: Tensor, peer: int, between_hosts: bool = False) -> Transfer:
-        wait = self._links.post(peer, True, self._seconds(tensor, (self.rank, peer), 1), peer)
+        wait = self.world.post((self.rank, peer), self._seconds(tensor, (self.rank, peer), 1), peer)
         return _PacedTransfer(super().send(tensor, peer, between_hosts), wait)
 
     def receive(self, into: Tensor, peer: int, between_hosts: bool = False) -> Transfer:
-        wait = self._links.post(peer, False, self._seconds(into, (self.rank, peer), 1), peer)
+        wait = self.world.post((peer, self.rank), self._seconds(into, (self.rank, peer), 1), peer)
         return _PacedTransfer(super().receive(into, peer, between_hosts), wait)
 
+    def broadcast(self, tensor: Tensor, root: int, ranks: Ranks) -> Transfer:
+        if len(ranks) > 2:
+            self._take_time(self._seconds(tensor, ranks, 1), ranks, [(root, other) for other in ranks])
+        return super().broadcast(tensor, root, ranks)
+
+    def reduce(self, tensor: Tensor, root: int, ranks: Ranks) -> Transfer:
+        if len(ranks) > 2:
+            self._take_time(self._seconds(tensor, ranks, 1), ranks, [(other, root) for other in ranks])
+        return super().reduce(tensor, root, ranks)
+
     def all_reduce(self, tensor: Tensor, ranks: Ranks, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> None:
-        super().all_reduce(tensor, ranks, op)
-        # A ring takes twice the steps of a broadcast, whose time has been counted, with a part of the tensor in each.
         ring = 2 * (len(ranks) - 1) * self._seconds(tensor, ranks, 1 / len(ranks))
-        self.device.compute("collective", ring - self._seconds(tensor, ranks, 1))
+        self._take_time(ring, ranks, list(permutations(ranks, 2)))
+        super().all_reduce(tensor, ranks, op)
 
     def any(self, flag: bool, ranks: Ranks) -> bool:
-        self.device.host_after(self._latest(self.device.host_time, ranks) + _HOST_ROUND_SECONDS)
+        self.world.meet_hosts(ranks)
         return super().any(flag, ranks)
 
-    def _collective(self, tensor: Tensor, ranks: Ranks, call: Callable[[Tensor, dist.ProcessGroup], object]) -> None:
-        self.device.compute_after(self._latest(self.device.mark_time(), ranks))
-        self.device.compute("collective", self._seconds(tensor, ranks, 1))
-        super()._collective(tensor, ranks, call)
-
-    def _latest(self, own: float, ranks: Ranks) -> float:
-        latest = torch.tensor([own], dtype=torch.float64)
-        dist.all_reduce(latest, dist.ReduceOp.MAX, self._host_groups[tuple(sorted(ranks))])
-        return float(latest)
+    def _take_time(self, seconds: float, ranks: Ranks, pairs: Sequence[tuple[int, ...]]) -> None:
+        meeting = self.world.meeting("cards", tuple(sorted(ranks)))
+        self.device.compute("collective", seconds, self.world.networks(pairs), meeting)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 from unittest import mock
 
@@ -27,7 +26,7 @@ from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import Forecast
 from mpipe.planner.ownership import pieces
 from mpipe.planner.plan import Plan
-from mpipe.planner.routes import handovers, routes
+from mpipe.planner.routes import routes
 from mpipe.runtime.engine import Engine
 
 
@@ -42,7 +41,7 @@ def paced_update(plan: Plan, rates: Rates) -> Update:
 def _run_rank(plan: Plan, rates: Rates, rank_info: RankInfo, store: dist.Store) -> Update:
     pacing = _Pacing(plan, rates, rank_info.rank)
     device, small = pacing.device, pacing.small
-    world = PacedWorld(rank_info, store, device)
+    world = PacedWorld(rank_info, store, device, [each.machine for each in rates.profile.devices])
     transport, small_plan = PacedTransport(world, device, pacing.link_seconds), with_shares_of(small.model.whole, plan)
     transport.open(*routes(small_plan, pieces(small_plan, small.model)))
     planned = Forecast(small_plan, Costs(rates.profile, small), 0.0, 0.0, 0, 0, ())
@@ -54,15 +53,15 @@ def _run_rank(plan: Plan, rates: Rates, rank_info: RankInfo, store: dist.Store) 
         mock.patch("mpipe.runtime.state.optimizer.squared_norm", pacing.norm),
     ):
         for number in (1, 2):  # These are the trainer's calls.
-            world.gather_numbers([])
+            world.barrier()
             gradients = engine.compute_gradients(batch, 0, 1.0, lambda _: None)
             assert gradients
             engine.step(number, 1e-4, gradients.factor, 0)
             engine.synchronize()
-            world.gather_numbers([])
-            ends.append(device.host_time)
+            ends.append(world.barrier())
         engine.parameters.pending.finish()
-    return Update.between(*ends, device.timeline, engine.spans())
+    world.work_out_times()
+    return Update.between(*ends, device, engine.spans())
 
 
 class _Pacing:
@@ -72,7 +71,7 @@ class _Pacing:
         self._rates, self._large, self.small = rates, rates.workload, shrunken(rates.workload)
         self._card, self._update = rates.profile.devices[rank], Rule.update
         assert self._card.host
-        self._host, self.device = self._card.host, PacedDevice(self._copy_seconds)
+        self._host, self.device = self._card.host, PacedDevice(rank, self._copy_seconds)
         own = [(stage, shard) for _, stage, shard in plan.placements() if shard.rank == rank]
         self._places = {name: (stage, shard) for stage, shard in own for name in stage.units}
         large, small = (
@@ -80,10 +79,12 @@ class _Pacing:
             for each in (self._large, self.small)
         )
         self._block_shrinkage = large / small
-        stages = [pair for replica in plan.replicas for pair in pairwise(stage.ranks for stage in replica.stages)]
-        forward = {tuple(sorted(pair)) for ends in stages for pair in handovers(*ends)}
-        shared = {piece.holders for piece in pieces(plan, self._large.model) if piece.spec.trained}
-        self._network_users = [sum(map(rates.crosses, each)) for each in (forward, shared)]
+        tensors = self._large.model.tensors
+        streamed = (self._large.model.units[name] for name in plan.residency(rank).streamed)
+        self._streamed = {spec.name for unit in streamed for spec in unit.tensors}
+        self._shrinkages = {
+            name: spec.elements / self.small.model.tensors[name].elements for name, spec in tensors.items()
+        }
 
     def build_unit(self, name: str, share: Share, _: torch.dtype, kernels: Kernels, group: ParallelGroup) -> Unit:
         unit, (stage, shard) = self.small.model.build_unit(name, share, kernels, group), self._places[name]
@@ -107,35 +108,29 @@ class _Pacing:
 
     def step(self, slots: Sequence[Slot], *others: Any) -> None:
         self._update(self.small.rule, slots, *others)
-        tensors = self._large.model.tensors
-        elements = sum(slot.weight.numel() * tensors[slot.spec.name].elements / slot.spec.elements for slot in slots)
+        elements = [(slot.spec.name, slot.weight.numel() * self._shrinkages[slot.spec.name]) for slot in slots]
+        total = sum(count for _, count in elements)
         if self.device.is_in_host_ram(slots[0].grad):
-            self.device.work_on_host("host", elements * (self._host.streamed_step_seconds - self._norm_seconds))
+            norm = self._host.streamed_norm_seconds * sum(count for name, count in elements if name in self._streamed)
+            self.device.on_host("host", total * self._host.streamed_step_seconds - norm)
         else:
-            self.device.compute("step", elements * self._card.step_seconds_per_parameter)
+            self.device.compute("step", total * self._card.step_seconds_per_parameter)
 
     def norm(self, gradients: Sequence[Tensor], chunk: int) -> float:
         """Counts the host's part. The card's is in its rate for the step."""
         if gradients and self.device.is_in_host_ram(gradients[0]):
             elements = self.small.shrinkage * sum(gradient.numel() for gradient in gradients)
-            self.device.work_on_host("host", elements * self._norm_seconds)
+            self.device.on_host("host", elements * self._host.streamed_norm_seconds)
         elif gradients:
             self.device.synchronize()
         return squared_norm(gradients, chunk)
 
-    @property
-    def _norm_seconds(self) -> float:
-        return self._host.streamed_norm_seconds
-
     def link_seconds(self, tensor: Tensor, ranks: tuple[int, ...], part: float) -> float:
-        """Tells buckets of parameters, which are flat, from hidden states, and those from the loss's few numbers."""
-        width, tokens = (self._large.model.units["head"].input.width, self._large.tokens_per_sample)
-        small_width = self.small.model.units["head"].input.width
-        if tensor.ndim > 1 and tensor.shape[-1] == small_width:
-            size, users = tensor.nbytes * width * tokens / (small_width * TOKENS), self._network_users[0]
-        else:
-            size, users = tensor.nbytes * self.small.shrinkage, self._network_users[1]
-        return self._rates.link_seconds(part * size, ranks, max(users, 1))
+        """Tells hidden states, by their width, from buckets of parameters and the loss's few numbers."""
+        large, small = (each.model.units["head"].input.width for each in (self._large, self.small))
+        is_hidden = tensor.ndim > 1 and tensor.shape[-1] == small
+        shrinkage = large * self._large.tokens_per_sample / (small * TOKENS) if is_hidden else self.small.shrinkage
+        return self._rates.link_seconds(part * tensor.nbytes * shrinkage, ranks)
 
     def _copy_seconds(self, source: Tensor) -> float:
         """Tells a streamed unit, which travels as bytes, from the optimizer's weights and gradients."""

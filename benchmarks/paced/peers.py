@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleZBVZeroBubble, schedules
 
 from benchmarks.paced.device import PacedDevice
-from benchmarks.paced.links import Links, PacedWorld
+from benchmarks.paced.links import PacedWorld
 from benchmarks.paced.rates import Passes
 from benchmarks.paced.workers import Update, on_workers
 from mpipe.distributed.world import RankInfo
@@ -40,8 +40,8 @@ def paced_update(pipeline: Pipeline) -> tuple[Update, list[Order]]:
 
 
 def _run_rank(pipeline: Pipeline, rank_info: RankInfo, store: dist.Store) -> tuple[Update, Order]:
-    device, rank, order, count = PacedDevice(), rank_info.rank, Order(), len(pipeline.stages)
-    world, links = PacedWorld(rank_info, store, device), Links(device)
+    device, rank, order, count = PacedDevice(rank_info.rank), rank_info.rank, Order(), len(pipeline.stages)
+    world = PacedWorld(rank_info, store, device, [0] * rank_info.size)  # No two of its pairs share the network.
 
     def take_time(stage: int, kind: str) -> None:
         device.compute(kind, getattr(pipeline.stages[stage], kind))
@@ -53,31 +53,32 @@ def _run_rank(pipeline: Pipeline, rank_info: RankInfo, store: dist.Store) -> tup
     schedule = Schedule1F1B(stages[0], *options) if len(own) == 1 else ScheduleZBVZeroBubble(list(stages), *options)
     samples = torch.ones(pipeline.micro_batches, 1)
 
-    def update() -> float:
+    def update() -> int:
         schedule.step(*[samples][: 0 in own], target=samples if count - 1 in own else None, return_outputs=False)
         device.synchronize()
-        world.gather_numbers([])  # Clipping needs every rank's gradient norm.
+        world.barrier()  # Clipping needs every rank's gradient norm.
         device.compute("step", pipeline.after[rank])
         device.synchronize()
-        world.gather_numbers([])
-        return device.host_time
+        return world.barrier()
 
     start = update()  # This one also infers the shapes.
     order.clear()
-    with mock.patch.object(schedules, "_batch_p2p", partial(_paced, schedules._batch_p2p, links, pipeline.sends)):
-        return Update.between(start, update(), device.timeline), order
+    with mock.patch.object(schedules, "_batch_p2p", partial(_paced, schedules._batch_p2p, world, pipeline.sends)):
+        stop = update()
+    world.work_out_times()
+    return Update.between(start, stop, device), order
 
 
 class _Work(NamedTuple):
     wait: Callable[[], None]
 
 
-def _paced(start: Any, links: Links, sends: Sequence[float], operations: list[Any], desc: Any = None) -> list[Any]:
+def _paced(start: Any, world: PacedWorld, sends: Sequence[float], operations: list[Any], desc: Any = None) -> list[Any]:
     """Gives each direction of a link a stream of its own."""
     paced = []
     for each in operations:
-        is_send, seconds = each.op is dist.isend, sends[min(each.peer, dist.get_rank())]
-        paced.append(_Work(links.post(each.peer, is_send, seconds, (each.peer, is_send))))
+        ends = (world.rank, each.peer) if each.op is dist.isend else (each.peer, world.rank)
+        paced.append(_Work(world.post(ends, sends[min(ends)], ends)))
     return [*start(operations, desc), *paced]
 
 

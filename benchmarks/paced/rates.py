@@ -38,14 +38,9 @@ class Rates:
         weights = backward * deferral.share if deferral else 0.0
         return Passes(forward, backward - weights, weights)
 
-    def link_seconds(self, size: float, ranks: Ranks, network_users: int) -> float:
-        """Gives each of the pairs that use the network between the machines an equal part of it."""
+    def link_seconds(self, size: float, ranks: Ranks) -> float:
         links = [self.profile.link(*pair) for pair in combinations(ranks, 2)]
-        rate = min(link.bytes_per_second for link in links) / (network_users if self.crosses(ranks) else 1)
-        return max(link.latency_seconds for link in links) + size / rate
-
-    def crosses(self, ranks: Ranks) -> bool:
-        return len({self.profile.devices[rank].machine for rank in ranks}) > 1
+        return max(link.latency_seconds for link in links) + size / min(link.bytes_per_second for link in links)
 
     @cached_property
     def _sizes(self) -> list[int]:

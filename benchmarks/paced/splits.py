@@ -112,7 +112,7 @@ class _Splits:
             if tied and not self._is_v and rank in (0, len(cards) - 1):
                 formats, rows = workload.formats(device.precision), tied[0].shape[0]
                 sizes = workload.tensor_bytes(tied[0], rows, rows, formats)
-                pipeline.after[rank] += self._rates.link_seconds(sizes.gradients, (cards[0], cards[-1]), 1)
+                pipeline.after[rank] += self._rates.link_seconds(sizes.gradients, (cards[0], cards[-1]))
                 state, parameters = state + sum(sizes) * bool(rank), parameters + tied[0].elements * bool(rank)
             pipeline.after[rank] += parameters * device.step_seconds_per_parameter
             recomputed = 0.0
@@ -124,9 +124,7 @@ class _Splits:
             for stage, (forward, backward, weights, again, *_) in own.items():
                 pipeline.stages[stage] = Passes(*map(float, (forward, backward + recomputed * again, weights)))
         hidden = workload.boundary_bytes(self._units[-1].input, size, devices[cards[0]].precision)
-        return pipeline._replace(
-            sends=[self._rates.link_seconds(hidden, pair, 1) for pair in pairwise(cards)]
-        ), shortfall
+        return pipeline._replace(sends=[self._rates.link_seconds(hidden, pair) for pair in pairwise(cards)]), shortfall
 
     def _estimate(self, split: Split) -> tuple[float, float]:
         pipeline, shortfall = self.pipeline(split)

@@ -14,7 +14,8 @@ LEGEND = ", ".join(f"{letter} {kind}" for kind, letter in _LETTERS.items())
 
 def draw(update: Update, labels: Sequence[str]) -> Iterator[str]:
     for label, timeline in zip(labels, update.timelines):
-        on_card, on_host = ([each for each in timeline if (each.kind == "host") is host] for host in (False, True))
+        drawn = [each for each in timeline if each.kind in _LETTERS]
+        on_card, on_host = ([each for each in drawn if (each.kind == "host") is host] for host in (False, True))
         shares = Counter[str]()
         for kind, start, stop in on_card:
             shares[kind if kind in ("recompute", "collective", "step") else "passes"] += (stop - start) / update.seconds
@@ -25,11 +26,11 @@ def draw(update: Update, labels: Sequence[str]) -> Iterator[str]:
 
 
 def _row(timeline: Sequence[Busy], seconds: float) -> str:
-    """Gives each column the letter of what fills most of it."""
+    """Gives each column a dot if it is mostly idle, or else the letter of what takes most of it."""
     columns = [Counter({".": 1.0}) for _ in range(_COLUMNS)]
     for kind, *ends in timeline:
         start, stop = (_COLUMNS * end / seconds for end in ends)
         for index in range(int(start), min(int(stop) + 1, _COLUMNS)):
             part = min(stop, index + 1) - max(start, index)
             columns[index].update({_LETTERS[kind]: part, ".": -part})
-    return "".join(column.most_common(1)[0][0] for column in columns)
+    return "".join("." if column.pop(".") > 0.5 else column.most_common(1)[0][0] for column in columns)

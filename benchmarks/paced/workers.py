@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from benchmarks.paced.device import Busy
+from benchmarks.paced.device import Busy, PacedDevice
 from mpipe.distributed.world import RankInfo
 from mpipe.planner.cost.simulate import Span
 
@@ -26,9 +26,10 @@ class Update(NamedTuple):
     """These two are by rank."""
 
     @staticmethod
-    def between(start: float, stop: float, timeline: Sequence[Busy], spans: Sequence[Span] = ()) -> "Update":
-        """Returns one rank's view."""
-        inside = (each for each in timeline if each.stop > start and each.start < stop)
+    def between(first: int, last: int, device: PacedDevice, spans: Sequence[Span] = ()) -> "Update":
+        """Returns one rank's view of the time between the ends of two tasks."""
+        start, stop = device.ends[first], device.ends[last]
+        inside = (each for each in device.timeline() if each.stop > start and each.start < stop)
         clipped = [Busy(kind, max(begin, start) - start, min(end, stop) - start) for kind, begin, end in inside]
         return Update(stop - start, [clipped], [list(spans)])
 

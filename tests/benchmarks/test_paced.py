@@ -72,7 +72,7 @@ def test_torchs_schedules_take_their_textbook_times(stages, seconds):
 
 
 def test_the_pacing_takes_nothing_that_works_out_a_time_from_the_simulator():
-    names = ("device", "links", "rates", "ours", "miniature", "workers")
+    names = ("events", "device", "links", "rates", "ours", "miniature", "workers")
     trees = (ast.parse(Path(peers.__file__).with_name(f"{name}.py").read_text()) for name in names)
     imports = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
     taken = {alias.name for node in imports if node.module.startswith("mpipe.planner.cost") for alias in node.names}

@@ -162,6 +162,7 @@ class Costs:
         micro_batches: int,
         is_recomputed: bool,
         is_on_disk: bool = False,
+        is_first: bool = False,
     ) -> tuple[float, float]:
         """Returns how long a forward and a backward pass wait for a streamed unit. A card copies while it computes."""
         device, state = self.profile.devices[shard.rank], self.unit_state(group, shard, key, 1.0)
@@ -177,7 +178,8 @@ class Costs:
             return max(copying + on_disk - micro_batches * busy, copying if device.is_cpu else 0.0)
 
         weights, gradients = state.weight_bytes, state.gradient_bytes
-        back = backward and wait(weights + gradients, gradients, backward + forward if is_recomputed else backward)
+        fetched = weights if is_first else weights + gradients
+        back = backward and wait(fetched, gradients, backward + forward if is_recomputed else backward)
         return wait(weights, 0, forward), back
 
     def input_seconds(self, group: DeviceGroup, shard: Shard, key: CostKey, size: int) -> tuple[float, float]:
@@ -209,9 +211,12 @@ class Costs:
         return self.workload.boundary_bytes(boundary, size, self._widest)
 
     def send_seconds(self, source: DeviceGroup, destination: DeviceGroup, size: int, boundary: Boundary) -> float:
-        sent = math.ceil(len(destination) / len(source)) * self.sent_bytes(boundary, source[0].rank, size)
-        pairs = zip(cycle(source), destination)
-        return max(self.profile.link(sender.rank, receiver.rank).seconds(sent) for sender, receiver in pairs)
+        """Counts the messages that queue at one sender, or for the network between two machines."""
+        sent, devices = self.sent_bytes(boundary, source[0].rank, size), self.profile.devices
+        pairs = [(sender.rank, receiver.rank) for sender, receiver in zip(cycle(source), destination)]
+        crossing = sum(devices[sender].machine != devices[receiver].machine for sender, receiver in pairs)
+        queued = max(math.ceil(len(destination) / len(source)), crossing)
+        return max(self.profile.link(*pair).seconds(queued * sent) for pair in pairs)
 
     def fixed_bytes(self, rank: int) -> int:
         device = self.profile.devices[rank]

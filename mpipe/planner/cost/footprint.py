@@ -28,6 +28,8 @@ class Footprint:
     """The ranks of other stages or replicas with which it exchanges gradients."""
     exchanged: int = 0
     """It exchanges so many elements with them."""
+    tied: dict[tuple[int, ...], int] = field(default_factory=dict)
+    """Between replicas, so many of those elements are of tensors that several stages hold, by all their holders."""
 
     def add(self, replica: Replica, stage: Stage, shard: Shard) -> None:
         costs = self.costs
@@ -142,6 +144,10 @@ def _pair_replicas(plan: Plan, found: dict[int, Footprint]) -> None:
                 found[rank].peers |= peers
     for own in found.values():
         own.exchanged = sum(n * state.held_parameters for states in own.states.values() for state, n in states)
+        for name, elements in own.shared.items():
+            holders = tuple(rank for rank, other in found.items() if name in other.shared)
+            if elements and set(holders) - own.peers - set(own.group):
+                own.tied[holders] = own.tied.get(holders, 0) + elements
 
 
 def update_action_seconds(
@@ -156,12 +162,14 @@ def update_action_seconds(
         on_host = own.step_seconds - on_device - norm - overlapped.get(rank, 0.0)
         seconds[Op.OPTIMIZER_STEP][rank] = on_device + on_host if devices[rank].is_cpu else max(on_device, on_host)
         seconds[Op.OPTIMIZER_STEP]["disk", devices[rank].machine] += own.disk_step_seconds
-        if not own.peers:
-            continue
-        link, machine = costs.slowest_link((rank,), tuple(sorted(own.peers))), devices[rank].machine
-        # The ranks of a machine queue for its one network link.
-        resource = ("machine", machine) if any(devices[peer].machine != machine for peer in own.peers) else rank
-        latency = math.ceil(own.exchanged / bucket) * link.latency_seconds
-        for op, sent in ((Op.REDUCE_GRADIENTS, FP32), (Op.BROADCAST_WEIGHTS, costs.formats(rank).weight)):
-            seconds[op][resource] += latency + sent.nbytes(own.exchanged) / link.bytes_per_second
+        exchanges = {tuple(sorted({rank, *own.peers})): own.exchanged - sum(own.tied.values()), **own.tied}
+        for ranks, elements in exchanges.items() if own.peers else ():
+            link, machine = costs.slowest_link((rank,), ranks), devices[rank].machine
+            neighbours = sum(devices[each].machine == machine for each in ranks)
+            latency = math.ceil(elements / bucket) * link.latency_seconds
+            for op, sent in ((Op.REDUCE_GRADIENTS, FP32), (Op.BROADCAST_WEIGHTS, costs.formats(rank).weight)):
+                taken = latency + sent.nbytes(elements) / link.bytes_per_second
+                seconds[op][rank] += taken
+                if neighbours < len(ranks):  # The ranks of a machine queue for its one network link.
+                    seconds[op]["machine", machine] += taken / (neighbours if ranks in own.tied else 1)
     return seconds

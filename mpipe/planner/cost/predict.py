@@ -130,7 +130,7 @@ def _forecast(
         total, transient = replay_bytes(schedule, sizes, replica.groups(some), footprint.update_bytes)
     memory = Memory(*footprint.stored_in(DEVICE), total - transient, transient + costs.fixed_bytes(shard.rank))
     alone = sum(sum(compute_seconds(stage, (shard,), replica.micro_batch_size, costs)) for stage in own.values())
-    busy = (seconds[0] + _full_micro_batches(replica, samples) * alone) / seconds[1]
+    busy = (seconds[0] + samples / replica.micro_batch_size * alone) / seconds[1]
     offloaded, groups = sum(footprint.stored_in(HOST)), replica.groups(some)
     if any(stage.offloaded_inputs for stage in own.values()):
         inputs = {index: offloaded_input_bytes(replica, index, shard, some, costs) for index in own}
@@ -178,16 +178,16 @@ def replica_seconds(replica: Replica, samples: int, costs: Costs) -> float:
 def _replica_seconds(replica: Replica, samples: int, times: tuple[StageTimes, ...], costs: Costs) -> float:
     if not times:
         return math.inf
-    if len(times) == 1 and replica.group_size == 1:
-        waited = max(times[0].first_forward_end - times[0].forward - times[0].fetch_for_forward, 0.0)
-        return waited + times[0].busy * _full_micro_batches(replica, samples)
-    return pipeline_seconds(Schedule.of(replica, costs.model), times, replica.groups(samples))
+    first, *others = times
+    if not (others or first.fetch_for_forward or first.fetch_for_backward or first.first_forward_end):
+        return first.busy * samples / (replica.micro_batch_size * replica.group_size)
+    return pipeline_seconds(Schedule.of(replica, costs.model), times, *_groups(replica, samples))
 
 
-def _full_micro_batches(replica: Replica, samples: int) -> float:
-    """Counts a data-parallel replica's short last micro-batch as the fraction that it is."""
-    is_plain = len(replica.stages) == 1 and replica.state_share < 1 and replica.group_size == 1
-    return samples / replica.micro_batch_size if is_plain else replica.micro_batches(samples)
+def _groups(replica: Replica, samples: int) -> tuple[int, float]:
+    """Returns the number of groups, and how full the last one is."""
+    size = replica.micro_batch_size * replica.group_size
+    return replica.groups(samples), (samples % size or size) / size
 
 
 def predicted_spans(plan: Plan, costs: Costs) -> list[list[Span]]:
@@ -195,10 +195,9 @@ def predicted_spans(plan: Plan, costs: Costs) -> list[list[Span]]:
     by_rank: list[list[Span]] = [[] for _ in costs.profile.devices]
     stages = update_times(plan, footprints(plan, costs), costs).stages
     for replica, samples, times in zip(plan.replicas, plan.split(costs.workload.samples), stages):
-        fullness = _full_micro_batches(replica, samples) / max(replica.micro_batches(samples), 1)
-        spans: list[Span] = []
-        replay_seconds(Schedule.of(replica, costs.model), times, replica.groups(samples), spans)
+        (groups, last), spans = _groups(replica, samples), list[Span]()
+        replay_seconds(Schedule.of(replica, costs.model), times, groups, spans, last)
         for span in spans:
             for rank in replica.stages[span.stage].ranks:
-                by_rank[rank].append(Span._make((*span[:3], *(fullness * seconds for seconds in span[3:]))))
+                by_rank[rank].append(span)
     return by_rank

@@ -24,12 +24,20 @@ class StageTimes(NamedTuple):
     fetch_for_forward: float = 0.0
     fetch_for_backward: float = 0.0
     """These two are the parts of the copies that compute does not hide."""
+    first_fetch_for_backward: float | None = None
+    """If set, this is that part in the first backward pass, which has no gradients to fetch yet."""
     first_forward_end: float = 0.0
     """The update's first forward pass cannot end sooner, since the host is still updating its weights."""
 
     @property
     def busy(self) -> float:
         return self.forward + self.backward + self.fetch_for_forward + self.fetch_for_backward
+
+    def shortened(self, part: float) -> "StageTimes":
+        """Returns the times for a part of a group. A pass that waits for its copies takes as long as before."""
+        forward, backward, *others = (part * seconds for seconds in self[:5])
+        waits = zip(self[5:7], (self.forward - forward, self.backward - backward))
+        return self._make((forward, backward, *others, *(wait and wait + saved for wait, saved in waits), *self[7:]))
 
 
 class Moment(NamedTuple):
@@ -75,13 +83,13 @@ def busy_seconds(spans: Sequence[Span]) -> float:
 
 
 @lru_cache(maxsize=256)  # A search changes one replica at a time.
-def pipeline_seconds(schedule: Schedule, stages: tuple[StageTimes, ...], groups: int) -> float:
-    """Returns the time from the first forward pass to the last gradient."""
+def pipeline_seconds(schedule: Schedule, stages: tuple[StageTimes, ...], groups: int, last: float = 1.0) -> float:
+    """Returns the time from the first forward pass to the last gradient. The last group may be a part of one."""
     settled = schedule.settled + 8
     if groups <= 2 * settled:
-        return replay_seconds(schedule, stages, groups)
+        return replay_seconds(schedule, stages, groups, last=last)
     # Each further group adds the same time.
-    short, long = (replay_seconds(schedule, stages, count) for count in (settled, 2 * settled))
+    short, long = (replay_seconds(schedule, stages, count, last=last) for count in (settled, 2 * settled))
     loads: dict[int, float] = defaultdict(float)
     for lane, stage in zip(schedule.lanes, stages):
         loads[lane] += stage.busy
@@ -94,7 +102,7 @@ def seconds_of_update(pipelines: Sequence[float], actions: Mapping[Op, Mapping[o
 
 
 def replay_seconds(
-    schedule: Schedule, stages: Sequence[StageTimes], groups: int, spans: list[Span] | None = None
+    schedule: Schedule, stages: Sequence[StageTimes], groups: int, spans: list[Span] | None = None, last: float = 1.0
 ) -> float:
     lanes, clock = schedule.lanes, [0.0] * len(stages)
     # A pair of ranks has one stream, on which transfers in both directions queue.
@@ -103,8 +111,9 @@ def replay_seconds(
     outputs_arrive: dict[tuple[int, int], float] = {}
     gradients_arrive: dict[tuple[int, int], float] = {}
     stalls: dict[tuple[Op, int, int], float] = {}
+    shortened = stages if last == 1 else [stage.shortened(last) for stage in stages]
     for op, index, group in _actions(schedule, groups)[: -len(UPDATE)]:
-        stage, lane = stages[index], lanes[index]
+        stage, lane = (shortened if group == groups - 1 else stages)[index], lanes[index]
         now = clock[lane]
         if op is _FORWARD:
             start, seconds = max(now, outputs_arrive.get((index - 1, group), 0.0)), stage.forward
@@ -129,7 +138,8 @@ def replay_seconds(
             elif op is Op.FETCH_FOR_FORWARD:
                 stalls[_FORWARD, index, group] = stage.fetch_for_forward
             else:
-                stalls[_BACKWARD, index, group] = stage.fetch_for_backward
+                first = None if group else stage.first_fetch_for_backward
+                stalls[_BACKWARD, index, group] = stage.fetch_for_backward if first is None else first
             continue
         clock[lane] = stop = start + seconds + (stalls.pop((op, index, group), 0.0) if stalls else 0.0)
         if not group and op is _FORWARD:

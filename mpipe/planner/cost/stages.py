@@ -24,7 +24,7 @@ def stage_times(replica: Replica, costs: Costs) -> tuple[StageTimes, ...]:
             cut = costs.model.units[stage.units[0]].input
             back = costs.send_seconds(stage.shards, stages[index - 1].shards, size * group, cut)
         weights = _deferred_seconds(stage, size, costs) if stage.deferred else 0.0
-        stalls = _fetch_seconds(stage, size, group, costs)
+        stalls = (*_fetch_seconds(stage, size, group, False, costs), _fetch_seconds(stage, size, group, True, costs)[1])
         for key, count in costs.count(stage.offloaded_inputs).items():
             waits = max(costs.input_seconds(stage.shards, shard, key, size) for shard in stage.shards)
             forward, backward = forward + count * waits[0], backward + count * waits[1]
@@ -56,11 +56,11 @@ def _deferred_seconds(stage: Stage, size: int, costs: Costs) -> float:
     return max(sum(count * of_unit(shard, key) for key, count in counts) for shard in stage.shards)
 
 
-def _fetch_seconds(stage: Stage, size: int, group: int, costs: Costs) -> tuple[float, float]:
+def _fetch_seconds(stage: Stage, size: int, group: int, is_first: bool, costs: Costs) -> tuple[float, float]:
     waits = [(0.0, 0.0)]
     for shard, own in zip(stage.shards, stage.residencies):
         each = [
-            (count, *costs.fetch_seconds(stage.shards, shard, key, size, group, is_recomputed, is_on_disk))
+            (count, *costs.fetch_seconds(stage.shards, shard, key, size, group, is_recomputed, is_on_disk, is_first))
             for is_on_disk, streamed in ((False, own.streamed - own.disk_weights), (True, own.disk_weights))
             for is_recomputed, units in ((False, streamed - stage.recompute), (True, streamed & stage.recompute))
             for key, count in costs.count(units).items()
