@@ -5,7 +5,8 @@ wait for. As on a card, the host runs ahead of the streams. Nothing sleeps, so t
 """
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from itertools import count, groupby
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class PacedDevice(CpuDevice):
         super().__init__(DeviceSpec("cpu", "cpu"))
         self.tasks, self.ends, self._numbers = {0: Task(())}, dict[int, float](), count(1)
         self._rank, self._copy_seconds, self._thread, self._computed = rank, copy_seconds, _Thread(), 0
-        self._pinned: set[int] = set()
+        self._pinned, self._beside = set[int](), 0
 
     def add(self, task: Task) -> int:
         self.tasks[number := next(self._numbers)] = task
@@ -82,6 +83,15 @@ class PacedDevice(CpuDevice):
 
     def wait_for_copies(self, event: int) -> None:
         self._thread.latest = self.add(Task((self._thread.latest, event)))
+
+    @contextmanager
+    def beside_compute(self) -> Iterator[None]:
+        computed, self._computed = self._computed, self.add(Task((self._computed, self._beside)))
+        yield
+        self._computed, self._beside = computed, self._computed
+
+    def join(self) -> None:
+        self.compute_after(self._beside)
 
     def in_background(self, work: Callable[[], None]) -> None:
         started, queued = self._thread.latest, self.mark_time()

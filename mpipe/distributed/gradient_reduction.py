@@ -1,7 +1,7 @@
 """Once an update, sums the gradients of shared parameters at their owners and hands the new weights out (ZeRO-1)."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from mpipe.distributed.transport import Transfer, Transport
 from mpipe.hardware.disk import DiskTensor
 from mpipe.hardware.meter import on_host
+from mpipe.model import UnitSpec
 from mpipe.planner.ownership import Piece
 from mpipe.planner.routes import Ranks
 
@@ -68,17 +69,49 @@ class Tensors(Protocol):
 
 class GradientReduction:
     def __init__(
-        self, pieces: Sequence[Piece], own: Tensors, transport: Transport, dtypes: Sequence[torch.dtype], bucket: int
+        self,
+        pieces: Sequence[Piece],
+        own: Tensors,
+        transport: Transport,
+        dtypes: Sequence[torch.dtype],
+        bucket: int,
+        early: Sequence[UnitSpec] = (),
     ) -> None:
-        """Takes the type of each rank's weights, and the elements of a bucket."""
+        """Takes the type of each rank's weights, the elements of a bucket, and the units that may be reduced early."""
         self._transport, self._device, self._dtypes, self._bucket_elements = transport, transport.device, dtypes, bucket
-        self._gradients = self._buckets(pieces, lambda piece: piece.contributors, own.gradient)
-        self._weights = self._buckets(pieces, lambda piece: piece.holders, own.weight)
+        holders = Counter(spec.name for unit in early for spec in unit.tensors)
+        unit_of = {spec.name: unit.name for unit in early for spec in unit.tensors if holders[spec.name] == 1}
+        by_unit = defaultdict[str | None, list[Piece]](list)
+        for piece in pieces:
+            by_unit[unit_of.get(piece.spec.name)].append(piece)
+        summed = partial(self._buckets, ranks_of=lambda piece: piece.contributors, tensor_of=own.gradient)
+        self._early = {unit.name: summed(by_unit[unit.name]) for unit in reversed(early)}
+        self._late, self._weights = (
+            summed(by_unit[None]),
+            self._buckets(pieces, lambda piece: piece.holders, own.weight),
+        )
+        self._under_way: _Window | None = None
+        self._started: set[str] = set()
+
+    def reduce_early(self, units: Iterable[str]) -> None:
+        """Starts on these units, whose gradients are complete. Every rank goes from the last unit to the first."""
+        for unit in (unit for unit in units if self._early.get(unit) and unit not in self._started):
+            self._under_way = self._under_way or self._window(self._early[unit])
+            self._started.add(unit)
+            with self._device.beside_compute():
+                self._reduce(self._early[unit], self._under_way)
 
     def reduce_gradients(self) -> None:
-        """Sums them in fp32, whatever type each rank keeps them in."""
-        window = self._window(self._gradients)
-        for owner, ranks, parts in self._gradients:
+        """Sums all that is left in fp32, whatever type each rank keeps it in."""
+        self.reduce_early(self._early)
+        window, self._under_way, self._started = self._under_way or self._window(self._late), None, set()
+        if self._early:
+            self._device.join()
+        self._reduce(self._late, window)
+        window.drain()
+
+    def _reduce(self, buckets: Sequence[_Bucket], window: _Window) -> None:
+        for owner, ranks, parts in buckets:
             is_owner = owner == self._transport.rank
             if not is_owner and self._can_travel(parts, torch.float32):
                 window.add(self._transport.reduce(parts[0], owner, ranks))
@@ -88,7 +121,6 @@ class GradientReduction:
                 _copy(places, parts)
             transfer = self._transport.reduce(message, owner, ranks)
             window.add(transfer, partial(_add, parts, places) if is_owner else None)
-        window.drain()
 
     def broadcast_weights(self) -> None:
         """Sends them in the owner's type, so every holder of that type ends with the same bits."""

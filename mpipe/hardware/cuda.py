@@ -3,7 +3,7 @@
 import mmap
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import pairwise
 
 import torch
@@ -30,8 +30,8 @@ class CudaDevice(Device):
         self._check_build(capability)
         self.build = f"{torch.__version__}, CUDA {torch.version.cuda}, compute capability {capability}"
         self.generator = torch.cuda.default_generators[spec.index]
-        streams = (torch.cuda.Stream(self.torch_device) for _ in range(3))
-        self._copy_stream, self._other_threads_stream, self._background_stream = streams
+        streams = (torch.cuda.Stream(self.torch_device) for _ in range(4))
+        self._copy_stream, self._other_threads_stream, self._background_stream, self._side_stream = streams
         self.traits = card_traits(capability, capability >= (8, 0) or self._has_fast_fp16())
 
     def _check_build(self, capability: Capability) -> None:
@@ -108,6 +108,13 @@ class CudaDevice(Device):
             for destination, source in copies:
                 destination.copy_(source, non_blocking=True)
         return stream.record_event()
+
+    def beside_compute(self) -> AbstractContextManager[object]:
+        self._side_stream.wait_stream(torch.cuda.current_stream(self.torch_device))
+        return torch.cuda.stream(self._side_stream)
+
+    def join(self) -> None:
+        torch.cuda.current_stream(self.torch_device).wait_stream(self._side_stream)
 
     def in_background(self, work: Callable[[], None]) -> None:
         def on_its_stream() -> None:

@@ -120,6 +120,13 @@ class Device(ABC):
         """Makes this thread wait for them."""
         assert event is not None
 
+    def beside_compute(self) -> AbstractContextManager[object]:
+        """Opens a scope whose work follows the compute queued so far, and holds up none until `join`."""
+        return nullcontext()
+
+    def join(self) -> None:  # noqa: B027
+        """Makes the device's further work wait for what was queued beside its compute."""
+
     def in_background(self, work: Callable[[], None]) -> None:
         """Runs work on another thread. Its copies follow the device's work queued so far, and none that comes later."""
         self._background.submit(work)

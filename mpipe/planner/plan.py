@@ -105,6 +105,8 @@ class Replica:
     """Micro-batches that each unit runs before the next unit starts, so that one fetch serves them all."""
     order: str = ""
     """Its passes, in the words of `order.py`. Without them it runs 1F1B."""
+    overlap_reduction: bool = False
+    """Each unit's gradients go to their owners during the last backward pass. All replicas of a plan agree on it."""
 
     @property
     def depth(self) -> int:
@@ -154,6 +156,11 @@ class Plan:
     @property
     def streams(self) -> bool:
         return any(stage.residency(shard).streamed for _, stage, shard in self.placements())
+
+    @property
+    def can_overlap_reduction(self) -> bool:
+        """Whether every gradient is complete, and on its device, as soon as the last backward pass leaves its unit."""
+        return len(self.replicas) > 1 and not self.streams and not any(s.deferred for _, s, _ in self.placements())
 
     @property
     def uses_disk(self) -> bool:

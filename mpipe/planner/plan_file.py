@@ -72,6 +72,7 @@ class _ReplicaEntry(_Entry):
     overlap: bool = False
     state_share: Annotated[float, Field(ge=0)] = 1.0
     order: str = ""
+    overlap_reduction: bool = False
 
 
 class _Document(_Entry):
@@ -132,7 +133,8 @@ def to_document(forecast: Forecast) -> dict[str, Any]:
 
 
 def _replica_entry(replica: Replica) -> dict[str, Any]:
-    return {key: getattr(replica, key) for key in _ReplicaEntry.model_fields if key != "order" or replica.order}
+    entry = {key: getattr(replica, key) for key in _ReplicaEntry.model_fields}
+    return {key: value for key, value in entry.items() if value or key not in ("order", "overlap_reduction")}
 
 
 def to_yaml(forecast: Forecast) -> str:
@@ -184,7 +186,10 @@ def _plan(document: _Document, model: Model) -> Plan:
                 check_order(replica.order, [stage.deferred > 0 for stage in stages])
         except ValueError as error:
             raise ValueError(f"the order does not suit its stages: {error}. Without an order they run 1F1B") from None
-    return Plan(tuple(replicas))
+    plan, overlaps = Plan(tuple(replicas)), {replica.overlap_reduction for replica in replicas}
+    if True in overlaps and (False in overlaps or not plan.can_overlap_reduction):
+        raise ValueError("overlap_reduction is for all of two or more replicas, none of which streams or defers")
+    return plan
 
 
 def _stages(members: dict[int, _RankEntry], model: Model) -> tuple[Stage, ...]:

@@ -84,7 +84,8 @@ class Engine:
             UpdateState(model, parameters.by_name, world),
             [each.weight.dtype for each in formats],
         )
-        self._reduction = GradientReduction(self.pieces, parameters, transport, stored, workload.bucket_elements)
+        early = list(model.units.values()) if plan.replicas[0].overlap_reduction else []
+        self._reduction = GradientReduction(self.pieces, parameters, transport, stored, workload.bucket_elements, early)
         shared = [piece.spec.name for piece in parameters.slots if len(piece.holders) > 1]
         slots, pending = parameters.placed_slots(), parameters.pending
         optimizer = RankOptimizer(slots, workload, device, pending, dict.fromkeys(shared), disk, world.heartbeat.beat)

@@ -23,6 +23,10 @@ PLANS = {
     "v_in_order": ([rank(U[:2] + U[8:], deferred=3), rank(U[2:8])], [{"order": V}]),
     "partners": ([rank(U, share) for share in SHARES], [{"micro_batch_size": 2}]),
     "replicas": ([rank(U), rank(U, replica=1)], [{"samples": 3}, {"samples": 1}]),
+    "replicas_that_overlap": (
+        [rank(U), rank(U, replica=1)],
+        [{"micro_batch_size": 2, "overlap_reduction": True}] * 2,
+    ),
     "optimizer_offloaded": ([rank(U[:7], offload_optimizer=U[2:7]), rank(U[7:], offload_optimizer=U[7:9])], [{}]),
     "streamed": ([rank(U, stream=U[1:-1], offload_optimizer=U[:1]), rank([])], [{"group_size": 4}]),
 }
@@ -56,6 +60,15 @@ def test_the_host_steps_while_the_card_runs_forward(runs, name):
     step_end = max(each.stop for each in timeline if each.kind == "host" and each.start < runs[name][1].seconds / 2)
     passes = [each for each in timeline if each.kind == "forward"]
     assert sum(each.stop < step_end for each in passes) >= 4
+
+
+def test_gradients_travel_during_the_last_backward_pass_if_the_plan_says_so(runs):
+    def transfers_before_the_passes_end(name):
+        timeline = runs[name][1].timelines[0]
+        end = max(each.stop for each in timeline if each.kind == "backward")
+        return sum(each.stop < end for each in timeline if each.kind == "transfer")
+
+    assert transfers_before_the_passes_end("replicas") == 0 < transfers_before_the_passes_end("replicas_that_overlap")
 
 
 def test_waiting_for_the_step_does_not_count_as_busy(runs):

@@ -30,6 +30,20 @@ def test_a_unit_listed_for_the_disk_is_offloaded_in_the_way_that_this_needs(tmp_
     assert plan.residency(0).streamed == set(U[1:3])
 
 
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        ([rank(U), rank([])], [True]),
+        ([rank(U), rank(U, replica=1)], [True, False]),
+        ([rank(U, stream=U[1:2]), rank(U, replica=1)], [True, True]),
+        ([rank(U, deferred=1), rank(U, replica=1)], [True, True]),
+    ],
+)
+def test_a_reduction_overlaps_only_where_every_rank_can_start_it(tmp_path, ranks, flags):
+    with pytest.raises(UserError, match="overlap_reduction is for all"):
+        read(tmp_path, ranks, replicas=[{"overlap_reduction": flag} for flag in flags])
+
+
 def test_a_unit_moved_by_hand_stays_recomputed(tmp_path):
     plan = read(tmp_path, [rank(U[:2], recompute=["attn.0", "mlp.0"]), rank(U[2:])])
     assert [stage.recompute for stage in plan.replicas[0].stages] == [{"attn.0"}, {"mlp.0"}]

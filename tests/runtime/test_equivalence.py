@@ -61,6 +61,14 @@ BY_HAND = {
         [*pair(U, FOUR_ONE), rank(U[:5], replica=1), rank(U[5:], replica=1)],
         [{"samples": 1, "state_share": 0.2}, {"samples": 2, "state_share": 0.8}],
     ),
+    "replicas_that_overlap_their_reduction": (
+        [*pair(U, FOUR_ONE), rank(U[:2] + U[6:], replica=1, offload_optimizer=U[6:]), rank(U[2:6], replica=1)],
+        [{"samples": 1, "overlap_reduction": True}, {"samples": 2, "overlap": True, "overlap_reduction": True}],
+    ),
+    "overlapped_reduction_with_an_idle_replica": (
+        [rank(U), rank(U, replica=1), rank(U[:4], replica=2), rank(U[4:], replica=2)],
+        [{"samples": samples, "overlap_reduction": True} for samples in (9, 1, 9)],
+    ),
     "optimizer_offloaded": (
         [rank(U[:3], offload_optimizer=U[:3]), rank(U[3:], offload_optimizer=U[4:]), IDLE, IDLE],
         [{}],
@@ -137,7 +145,7 @@ BY_PLANNER = {
     "offload_optimizer": ["offload=optimizer", "tensor_parallel=2"],
     "offload_all": ["offload=all", "replicas=2"],
 }
-UNTIED = ["cut_inside_a_block", "widths_2_and_1", "unequal_replicas"]
+UNTIED = ["cut_inside_a_block", "widths_2_and_1", "unequal_replicas", "replicas_that_overlap_their_reduction"]
 # The bookkeeping of NCCL's groups, where ranks have cards of their own, share one, or have none.
 ON_CARDS = {"widths_1_and_3": "abcd", "replicas_of_other_shapes": "abcd", "two_by_two": ("a", "b", "a", None)}
 LATE = ["optimizer_offloaded", "streamed", "every_residency_in_groups", "replicas_that_offload"]

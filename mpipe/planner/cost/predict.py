@@ -128,6 +128,9 @@ def _forecast(
     total, transient = Moment(budget, budget)  # This stands if some unit cannot run.
     if len(sizes) == len(own):
         total, transient = replay_bytes(schedule, sizes, replica.groups(some), footprint.update_bytes)
+    if replica.overlap_reduction:  # The bucket is taken during the last backward pass.
+        bucket = footprint.update_bytes[Op.REDUCE_GRADIENTS]
+        total, transient = total + bucket, transient + bucket
     memory = Memory(*footprint.stored_in(DEVICE), total - transient, transient + costs.fixed_bytes(shard.rank))
     alone = sum(sum(compute_seconds(stage, (shard,), replica.micro_batch_size, costs)) for stage in own.values())
     busy = (seconds[0] + samples / replica.micro_batch_size * alone) / seconds[1]
@@ -149,6 +152,8 @@ def update_times(plan: Plan, found: dict[int, Footprint], costs: Costs) -> Updat
     """Returns the times of an update that follows another, whose step the host may still be taking."""
     stages, overlap = [stage_times(replica, costs) for replica in plan.replicas], overlap_of(plan, found, costs)
     actions = update_action_seconds(found, costs, overlap.seconds)
+    if plan.replicas[0].overlap_reduction and all(stages):
+        _hide_reduction(plan, stages, found, actions[Op.REDUCE_GRADIENTS], costs)
     if stages[0] and overlap.first_forward_ends:
         times, steps = list(stages[0]), actions[Op.OPTIMIZER_STEP]
         before = max(steps.values()) + max(actions[Op.BROADCAST_WEIGHTS].values(), default=0.0)
@@ -159,6 +164,29 @@ def update_times(plan: Plan, found: dict[int, Footprint], costs: Costs) -> Updat
             times[index] = times[index]._replace(first_forward_end=max(times[index].first_forward_end, end))
         stages[0] = tuple(times)
     return UpdateTimes(stages, actions)
+
+
+def _hide_reduction(
+    plan: Plan,
+    stages: list[tuple[StageTimes, ...]],
+    found: dict[int, Footprint],
+    seconds: dict[object, float],
+    costs: Costs,
+) -> None:
+    """Takes from each link's time what the last backward pass hides. A CPU does its own copying, and hides nothing."""
+    devices, hidden = costs.profile.devices, dict[int, float]()
+    for replica, samples, times in zip(plan.replicas, plan.split(costs.workload.samples), stages):
+        for stage, own in zip(replica.stages, times):
+            for shard in (shard for shard in stage.shards if shard.rank not in hidden):
+                footprint, first = found[shard.rank], costs.model.units[stage.units[0]].cost_key
+                # Those of its first unit, and those that several units hold, are complete only when the pass is.
+                late = max(
+                    costs.unit_state(stage.shards, shard, first, 1.0).held_parameters, sum(footprint.shared.values())
+                )
+                early = seconds[shard.rank] * (1 - late / max(footprint.exchanged, 1))
+                hidden[shard.rank] = min(early, own.backward * _groups(replica, samples)[1])
+    for resource in seconds if not any(devices[rank].is_cpu for rank in hidden) else ():
+        seconds[resource] -= hidden[resource] if isinstance(resource, int) else min(hidden.values())
 
 
 def update_seconds(plan: Plan, samples: int, costs: Costs) -> float:

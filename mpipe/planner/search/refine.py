@@ -63,6 +63,16 @@ def try_v_schedules(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool]
     return best
 
 
+def try_overlapping_reduction(plan: Plan, costs: Costs) -> Plan:
+    """Has replicas exchange gradients during the last backward pass instead of deferring any, if that is faster."""
+    undeferred = (deferring(each, {stage.ranks: 0 for stage in each.stages}, costs) for each in plan.replicas)
+    other = Plan(tuple(replace(each, overlap_reduction=True) for each in undeferred))
+    if not other.can_overlap_reduction:
+        return plan
+    forecast, seconds = predict(other, costs), update_seconds(plan, costs.workload.samples, costs)
+    return other if forecast.fits and forecast.seconds_per_update < _WORTHWHILE_GAIN * seconds else plan
+
+
 def _can_defer(costs: Costs) -> bool:
     return any(device.deferrals for device in costs.profile.devices)
 
