@@ -64,5 +64,6 @@ def hardware(request):
 
 @pytest.fixture
 def straight_pipelines(monkeypatch):
-    """The search tries no V schedule, for comparing it with brute force over the other plans."""
-    monkeypatch.setattr("mpipe.planner.search.search.try_v_schedules", lambda plan, *_: plan)
+    """The search tries only 1F1B in a line, for comparing it with brute force over the other plans."""
+    for name in ("try_v_schedules", "try_timed_orders"):
+        monkeypatch.setattr(f"mpipe.planner.search.search.{name}", lambda plan, *_: plan)

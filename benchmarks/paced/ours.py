@@ -61,7 +61,7 @@ def _run_rank(plan: Plan, rates: Rates, rank_info: RankInfo, store: dist.Store) 
             ends.append(world.barrier())
         engine.parameters.pending.finish()
     world.work_out_times()
-    return Update.between(*ends, device, engine.spans())
+    return Update.between(ends[0], ends[1], device, engine.spans())
 
 
 class _Pacing:

@@ -92,7 +92,7 @@ class _Layer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         self._take_time("forward")
         weight = _Timed.apply(self.weight, partial(self._take_time, "weights"))
-        return _Timed.apply(x * weight, partial(self._take_time, "backward"))  # type: ignore[no-any-return]
+        return _Timed.apply(x * weight, partial(self._take_time, "backward"))
 
 
 class _Timed(torch.autograd.Function):

@@ -108,7 +108,7 @@ class _Splits:
             totals, device = self._totals(card, size), devices[card]
             spans = (each for each in enumerate(pairwise(edges)) if pipeline.rank_of(each[0]) == rank)
             own = {stage: totals[stop] - totals[start] for stage, (start, stop) in spans}
-            *_, state, parameters = sum(own.values())
+            *_, state, parameters = np.sum(list(own.values()), axis=0)
             if tied and not self._is_v and rank in (0, len(cards) - 1):
                 formats, rows = workload.formats(device.precision), tied[0].shape[0]
                 sizes = workload.tensor_bytes(tied[0], rows, rows, formats)
@@ -117,7 +117,7 @@ class _Splits:
             pipeline.after[rank] += parameters * device.step_seconds_per_parameter
             recomputed = 0.0
             for moment in moments[rank]:
-                held, savable = sum(count * own[stage][4:6] for stage, count in moment)
+                held, savable = np.sum([count * own[stage][4:6] for stage, count in moment], axis=0)
                 excess = state + held - device.budget_bytes
                 recomputed = max(recomputed, min(excess / max(savable, 1), 1))
                 shortfall = max(shortfall, excess - savable)

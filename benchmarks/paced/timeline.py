@@ -1,6 +1,6 @@
 """Draws a paced update as text, and says where each card's time went."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from benchmarks.paced.device import Busy
@@ -16,10 +16,12 @@ def draw(update: Update, labels: Sequence[str]) -> Iterator[str]:
     for label, timeline in zip(labels, update.timelines):
         drawn = [each for each in timeline if each.kind in _LETTERS]
         on_card, on_host = ([each for each in drawn if (each.kind == "host") is host] for host in (False, True))
-        shares = Counter[str]()
+        shares = defaultdict[str, float](float)
         for kind, start, stop in on_card:
             shares[kind if kind in ("recompute", "collective", "step") else "passes"] += (stop - start) / update.seconds
-        summary = ", ".join(f"{share:.1%} {kind}" for kind, share in (*shares.items(), ("idle", 1 - shares.total())))
+        summary = ", ".join(
+            f"{share:.1%} {kind}" for kind, share in (*shares.items(), ("idle", 1 - sum(shares.values())))
+        )
         yield f"{label:>12} {_row(on_card, update.seconds)} {summary}"
         if on_host:
             yield f"{'its host':>12} {_row(on_host, update.seconds)}"

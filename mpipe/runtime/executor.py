@@ -112,10 +112,10 @@ class Executor:
 
     def spans(self) -> list[Span]:
         """Returns the passes of the latest run. This waits for the device."""
-        between = self._device.seconds_between
+        between, origin = self._device.seconds_between, self._origin
         return [
-            Span(stage, group, op, *(between(self._origin, end) for end in ends), sum(starmap(between, stalls)))
-            for (op, stage, group), ends, stalls in self._marks
+            Span(stage, group, op, between(origin, start), between(origin, stop), sum(starmap(between, stalls)))
+            for (op, stage, group), (start, stop), stalls in self._marks
         ]
 
     def _runner(self, stage: Stage, units: Sequence[Unit]) -> StageRunner:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.runtime.test_equivalence import THREE_TWO, pair
+from tests.runtime.test_equivalence import LOOP, THREE_TWO, pair
 from tests.support import nccl_rules, oracle
 from tests.support.plans import rank, stages_of, units, write_plan
 from tests.support.workers import Case, run_cases
@@ -16,7 +16,17 @@ LAYOUTS = {
     "pipeline": ([rank(U[:4]), rank(U[4:], deferred=2)], [{}]),
     "partners": (pair(U, THREE_TWO, recompute=U[2:4]), [{"micro_batch_size": 4}]),
     "replicas": ([rank(U), rank(U, replica=1)], [{"samples": 3, "micro_batch_size": 3}, {"samples": 1}]),
+    "loop_with_offload": (
+        [rank(held, deferred=2, offload_optimizer=held) for held in (U[:2] + U[4:6], U[2:4] + U[6:])],
+        [{"order": LOOP}],
+    ),
+    "overlapped_reduction": (
+        [rank(U), rank(U, replica=1)],
+        [{"samples": samples, "micro_batch_size": samples, "overlap_reduction": True} for samples in (3, 1)],
+    ),
 }
+# After so many visits to a unit. The last is in the middle of a backward pass that has begun to send gradients.
+SIGNALLED = {"pipeline": 75, "loop_with_offload": 75, "overlapped_reduction": 44}
 NARROW = {
     "bf16": (["precision=bf16"], ()),
     "fp16": (["precision=fp16"], ()),
@@ -47,7 +57,7 @@ def runs(setup, hardware):
     for name, plan in plans.items():
         noisy = [plan, "dropout=0.1", "attention_dropout=0.1", "max_update=50"]
         cases[f"other_card_{name}"] = Case(noisy, ("other_card",), watch=True)
-        cases[f"interrupted_{name}"] = Case([plan], ("interrupt", 1, {"pipeline": 75}.get(name, 37)), watch=True)
+        cases[f"interrupted_{name}"] = Case([plan], ("interrupt", 1, SIGNALLED.get(name, 37)), watch=True)
         cases[f"carried_on_{name}"] = Case([plan, f"save_dir={folder / f'interrupted_{name}'}"], watch=True)
     for bad in (0, 1):
         cases[f"overflow_{bad}"] = Case([pipeline, "precision=fp16"], ("overflow", bad, [2]), watch=True)
@@ -72,8 +82,9 @@ def runs(setup, hardware):
     cases["only_overflows"] = Case([pipeline, "precision=fp16", "max_epoch=1"], ("overflow", 1, range(99)))
     if hardware[0] == "cpu":  # On NCCL it might really hang.
         cases["crossed"] = Case([pipeline], ("crossed_schedule",))
-    for case in cases.values():
-        case.words = [*base, devices, *case.words]
+    for name, case in cases.items():
+        own = f"devices={hardware[0]}@1GiB,{hardware[1]}@1GiB" if "offload" in name else devices
+        case.words = [*base, own, *case.words]
     return run_cases(folder, 2, cases)
 
 

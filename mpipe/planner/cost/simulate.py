@@ -35,9 +35,15 @@ class StageTimes(NamedTuple):
 
     def shortened(self, part: float) -> "StageTimes":
         """Returns the times for a part of a group. A pass that waits for its copies takes as long as before."""
-        forward, backward, *others = (part * seconds for seconds in self[:5])
-        waits = zip(self[5:7], (self.forward - forward, self.backward - backward))
-        return self._make((forward, backward, *others, *(wait and wait + saved for wait, saved in waits), *self[7:]))
+        return self._replace(
+            forward=part * self.forward,
+            backward=part * self.backward,
+            send_output=part * self.send_output,
+            send_gradient=part * self.send_gradient,
+            weights=part * self.weights,
+            fetch_for_forward=self.fetch_for_forward and self.fetch_for_forward + (1 - part) * self.forward,
+            fetch_for_backward=self.fetch_for_backward and self.fetch_for_backward + (1 - part) * self.backward,
+        )
 
 
 class Moment(NamedTuple):
