@@ -4,7 +4,7 @@ Seconds of measuring see cold cards, and whatever else the machine was doing. Sa
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
@@ -20,6 +20,8 @@ _WORTHWHILE_GAIN = 0.98
 _NOTICEABLE = 0.01
 # Below this, Python's own jitter is most of the time.
 LEAST_TELLING_SECONDS = 0.1
+LASTING_SECONDS = 20.0
+"""A slowdown that is over sooner than this is not worth a line, or a new plan."""
 
 
 class Correction:
@@ -48,7 +50,7 @@ class Correction:
         if all(abs(now / then - 1) < _NOTICEABLE for now, then in zip(slowness, self._weighed)):
             return None
         self._weighed = slowness
-        costs = _slowed(self._costs, dict(zip(self._ranks, slowness)))
+        costs = slowed(self._costs, dict(zip(self._ranks, slowness)))
         plan, whole = self._rebalanced(costs), costs.workload.samples
         if update_seconds(plan, whole, costs) > _WORTHWHILE_GAIN * update_seconds(self._plan, whole, costs):
             return None
@@ -56,8 +58,7 @@ class Correction:
         return plan, costs
 
     def _adopt(self, plan: Plan) -> None:
-        spans, own = predicted_spans(plan, self._costs), plan.samples_by_rank(self._costs.workload.samples)
-        self._plan, self._seconds_per_sample = plan, [busy_seconds(spans[rank]) / own[rank] for rank in self._ranks]
+        self._plan, self._seconds_per_sample = plan, seconds_per_sample(plan, self._costs)
 
     def _rebalanced(self, costs: Costs) -> Plan:
         """Shares by speed, but for a micro-batch each. Those go sample by sample to whichever would finish first."""
@@ -75,10 +76,18 @@ class Correction:
         return plan if is_rehearsed else self._plan
 
 
-def _slowed(costs: Costs, factors: dict[int, float]) -> Costs:
+def slowed(costs: Costs, factors: Mapping[int, float]) -> Costs:
+    """Returns the costs if each of these ranks takes so many times as long to compute."""
     devices = list(costs.profile.devices)
     for rank, factor in factors.items():
-        measured = devices[rank].costs
-        scaled = {probe: UnitCost(factor * own[0], factor * own[1], *own[2:]) for probe, own in measured.items()}
-        devices[rank] = replace(devices[rank], costs=scaled)
+        device = devices[rank]
+        scaled = {probe: UnitCost(factor * own[0], factor * own[1], *own[2:]) for probe, own in device.costs.items()}
+        step = factor * device.step_seconds_per_parameter
+        devices[rank] = device if factor == 1 else replace(device, costs=scaled, step_seconds_per_parameter=step)
     return Costs(replace(costs.profile, devices=devices), costs.workload)
+
+
+def seconds_per_sample(plan: Plan, costs: Costs) -> list[float]:
+    """Returns the predicted busy seconds of each rank that has work, for each sample of its replica."""
+    spans, own = predicted_spans(plan, costs), plan.samples_by_rank(costs.workload.samples)
+    return [busy_seconds(spans[rank]) / max(own[rank], 1) for rank in plan.ranks]

@@ -4,12 +4,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
-from mpipe.planner.correction import LEAST_TELLING_SECONDS
+from mpipe.planner.correction import LASTING_SECONDS, LEAST_TELLING_SECONDS
 from mpipe.report.metrics import UpdateRecord
 
 _UPDATES, _SLOWER, _RECOVERED = 7, 1.4, 1.15
-LASTING_SECONDS = 20.0
-"""A slowdown that is over sooner than this is not worth a line."""
 
 
 class StragglerDetector:

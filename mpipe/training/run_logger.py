@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from mpipe.planner.correction import LASTING_SECONDS
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import Forecast, predict
 from mpipe.planner.cost.simulate import Span
@@ -14,7 +15,7 @@ from mpipe.planning.choice import PLAN_FILE
 from mpipe.report import page
 from mpipe.report.display import Display, LiveDisplay, PlainDisplay, printable
 from mpipe.report.metrics import Metrics, UpdateRecord, perplexity
-from mpipe.report.stragglers import LASTING_SECONDS, StragglerDetector
+from mpipe.report.stragglers import StragglerDetector
 from mpipe.utils.files import write_atomically
 from mpipe.workers.worker import Worker
 
