@@ -35,13 +35,13 @@ class CheckpointDirectory:
         return next(reversed(self.checkpoints()), None)
 
     def begin(self, update: int) -> Path:
-        building = _unfinished(self._path(update))
+        building = _unfinished(self.path_of(update))
         building.mkdir(parents=True)
         return building
 
     def finish(self, manifest: Manifest, written: Iterable[Written], tokenizer: Tokenizer | None) -> Path:
         """Describes the slices, which are already on the disk, and gives the folder its name."""
-        final = self._path(manifest.update)
+        final = self.path_of(manifest.update)
         building = _unfinished(final)
         tensors = {spec.name: StoredTensor(shape=spec.shape, slices={}) for spec in manifest.held}
         for name, part, entry in written:
@@ -63,7 +63,7 @@ class CheckpointDirectory:
 
     def amend(self, update: int, changes: dict[str, Any]) -> None:
         """Changes what a checkpoint says of the run. Its tensors stay as they are."""
-        path = self._path(update)
+        path = self.path_of(update)
         write_atomically(path / MANIFEST_FILE, amended_manifest(path, changes))
         self._known.pop(path, None)
 
@@ -125,7 +125,7 @@ class CheckpointDirectory:
         for path in self.folder.glob(".update-*.tmp"):
             shutil.rmtree(path, ignore_errors=True)
 
-    def _path(self, update: int) -> Path:
+    def path_of(self, update: int) -> Path:
         return self.folder / f"update-{update:08d}"
 
 

@@ -58,6 +58,17 @@ class Replanner:
         self._patience = 1
         self._start(plan)
 
+    def _start(self, plan: Plan) -> None:
+        self.share_samples(plan)
+        # A rank that is left out has no passes, and some passes include waits for a partner or for a copy.
+        waits = plan.streams or any(len(stage.shards) > 1 for _, stage, _ in plan.placements())
+        shares = plan.samples_by_rank(self._measured.workload.samples)
+        self._busy_seconds_tell = not waits and all(shares.get(rank) for rank in range(len(self.slowness)))
+        self._recent: deque[list[float]] = deque(maxlen=_SMOOTHED_UPDATES)
+        self._change: _Change | None = None
+        self._benchmark: list[float] | None = None
+        self._is_warm, self._seconds_since_move, self._seconds_since_benchmark = False, 0.0, 0.0
+
     @property
     def wants_benchmark(self) -> bool:
         """Whether every rank should time some fixed work by itself, for the next call of `observe`."""
@@ -89,12 +100,12 @@ class Replanner:
         self._common_slowness = min(slowness, key=lambda each: abs(math.log(each)))
         self.slowness = [each / self._common_slowness for each in slowness]
         self._needed_gain, self._is_inherited = _WORTHWHILE_GAIN if is_large else _GAIN_OVER_INHERITED, False
-        return self._costs()
+        return self.costs
 
     def is_worth_moving(self, plan: Plan, updates_left: int | None) -> bool:
         """Returns whether a plan gains clearly more, in the rest of the run, than the move takes. None is no end."""
-        costs = self._costs()
-        old, new = (update_seconds(each, costs.workload.samples, costs) for each in (self._plan, plan))
+        costs = self.costs
+        old, new = (update_seconds(each, costs.workload.samples, costs) for each in (self.plan, plan))
         gain = (old - new) * self._common_slowness * (math.inf if updates_left is None else updates_left)
         return new <= self._needed_gain * old and gain > _LEAST_RETURN_ON_A_MOVE * self.seconds_to_move
 
@@ -106,30 +117,21 @@ class Replanner:
 
     def share_samples(self, plan: Plan) -> None:
         """Takes a plan that differs from the one in use only in its replicas' shares of the samples."""
-        self._plan, self._seconds_per_sample = plan, seconds_per_sample(plan, self._measured)
+        self.plan, self._seconds_per_sample = plan, seconds_per_sample(plan, self._measured)
 
     def correct(self, examined: Costs) -> Costs:
         """Takes costs that have been measured further since the latest search, and gives them that search's speeds."""
         devices = map(_at_first_speed, examined.profile.devices, self._measured.profile.devices, self.slowness)
         self._measured = Costs(replace(examined.profile, devices=list(devices)), examined.workload)
-        return self._costs()
+        return self.costs
 
-    def _costs(self) -> Costs:
+    @property
+    def costs(self) -> Costs:
+        """Those at the speeds of the latest search."""
         return slowed(self._measured, dict(enumerate(self.slowness)))
 
-    def _start(self, plan: Plan) -> None:
-        self.share_samples(plan)
-        # A rank that is left out has no passes, and some passes include waits for a partner or for a copy.
-        waits = plan.streams or any(len(stage.shards) > 1 for _, stage, _ in plan.placements())
-        shares = plan.samples_by_rank(self._measured.workload.samples)
-        self._busy_seconds_tell = not waits and all(shares.get(rank) for rank in range(len(self.slowness)))
-        self._recent: deque[list[float]] = deque(maxlen=_SMOOTHED_UPDATES)
-        self._change: _Change | None = None
-        self._benchmark: list[float] | None = None
-        self._is_warm, self._seconds_since_move, self._seconds_since_benchmark = False, 0.0, 0.0
-
     def _against_prediction(self, busy: Sequence[float], samples: int) -> list[float] | None:
-        own = self._plan.samples_by_rank(samples)
+        own = self.plan.samples_by_rank(samples)
         expected = [own[rank] * each for rank, each in enumerate(self._seconds_per_sample)]
         return [took / usual for took, usual in zip(busy, expected)] if all(expected) else None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol
@@ -28,6 +28,8 @@ from mpipe.utils.sizes import format_bytes
 
 Once = Callable[[Callable[[], Any]], Any]
 """Runs some work in one process and gives every process its result."""
+Correct = Callable[[Costs], Costs]
+"""Gives measured costs the speeds that have been seen in training."""
 
 PLAN_FILE = "plan.yaml"
 _MOST_SEARCHES = 4
@@ -62,11 +64,15 @@ def refuse_the_hopeless(job: Job, devices: Devices, once: Once) -> None:
     """Refuses what cannot fit. This needs no measurement and no data, so it comes before any long work."""
     workload = job.least_workload(len(devices.labels))
     once(lambda: check_bindings(Bindings.of(job.recipe.settings), workload, len(devices.labels)))
-    devices.limit_disk(once(partial(room_to_offload, job, devices.precisions)))
+    leave_room_for_checkpoints(job, devices, once)
     # Suggestions can be verified only for a vocabulary at least as large as the real one.
     room = sum(capacity(devices.outline(), workload, Bindings.of(job.recipe.settings)))
     if sum(least_state(workload, devices.precisions)) > room and once(lambda: job.size_is_bounded):
         raise _no_fit(job, devices, once)
+
+
+def leave_room_for_checkpoints(job: Job, devices: Devices, once: Once) -> None:
+    devices.limit_disk(once(partial(room_to_offload, job, devices.precisions)))
 
 
 def choose_plan(job: Job, devices: Devices, once: Once) -> Forecast:
@@ -80,34 +86,47 @@ def choose_plan(job: Job, devices: Devices, once: Once) -> Forecast:
             bindings = replace(bindings, stages=None)  # For a given V, `stages` may also count both ends.
         if objection := _objection(given, job, bindings, devices.outline()):
             raise SharedError(f"The plan {path} {objection}")
-        planned = _examine(_within(given, job.workload.samples), job, devices)
+        planned = examine_plan(_within(given, job.workload.samples), job, devices)
         if not planned.fits:
             raise NoFitError(
                 f"The plan {path} does not fit: {_overflow(planned)}. Edit it, or leave plan= out.", [], job
             )
         return planned
+
+    # A run that keeps its previous plan may search later, when there is no memory left to measure in.
+    group_size = bindings.tensor_parallel or min(count // (bindings.stages or 1) // (bindings.replicas or 1), 8)
+    group_size = 1 if job.workload.keeps_matrices_whole else min(group_size, job.architecture.widest_group)
+    survey = cache(partial(devices.survey, job.workload, group_size))
+    if may_replan(job, count):
+        survey()
     previous = once(lambda: _previous_plan(job, devices.labels)) if job.resume else None
     if previous and not _objection(previous, job, bindings, devices.outline()):
-        planned = _examine(_within(previous, job.workload.samples), job, devices)
+        planned = examine_plan(_within(previous, job.workload.samples), job, devices)
         if planned.fits:
             return planned
-
-    group_size = bindings.tensor_parallel or min(count // (bindings.stages or 1) // (bindings.replicas or 1), 8)
-    group_size = 1 if job.workload.keeps_matrices_whole else group_size
-    costs = Costs(devices.survey(job.workload, min(group_size, job.architecture.widest_group)), job.workload)
-    for _ in range(_MOST_SEARCHES):
-        plan = once(partial(search, costs, bindings))
-        if plan is None:
-            break
-        # The search interpolated between the measured shares, and could not know what new links would take.
-        planned = _examine(plan, job, devices)
-        if planned.fits:
-            return _with_larger_loss_chunks(planned, job, devices)
-        costs = planned.costs
+    found = once(partial(search, Costs(survey(), job.workload), bindings))
+    if confirmed := found and confirm_plan(found, job, devices, once):
+        return confirmed
     raise _no_fit(job, devices, once)
 
 
-def _with_larger_loss_chunks(planned: Forecast, job: Job, devices: Devices) -> Forecast:
+def confirm_plan(plan: Plan, job: Job, devices: Devices, once: Once, correct: Correct | None = None) -> Forecast | None:
+    """Returns a searched plan once it is measured to fit, or the best that then does, if any."""
+    examine = partial(examine_plan, job=job, devices=devices, correct=correct)
+    for searches in range(1, _MOST_SEARCHES + 1):
+        # The search interpolated between the measured shares, and could not know what new links would take.
+        if (planned := examine(plan)).fits:
+            return _with_larger_loss_chunks(planned, job, devices, examine)
+        if searches == _MOST_SEARCHES:
+            break
+        if (plan := once(partial(search, planned.costs, Bindings.of(job.recipe.settings)))) is None:
+            break
+    return None
+
+
+def _with_larger_loss_chunks(
+    planned: Forecast, job: Job, devices: Devices, examine: Callable[[Plan], Forecast]
+) -> Forecast:
     """Spends memory that is left over on the head, which reads its weights and gradients once for each chunk."""
     if not (last := list(planned.costs.model.units.values())[-1]).chunks_loss:
         return planned
@@ -118,7 +137,7 @@ def _with_larger_loss_chunks(planned: Forecast, job: Job, devices: Devices) -> F
                 replicas[index] = replica.with_loss_chunk(tokens)
         if (plan := Plan(tuple(replicas))) == planned.plan:
             break
-        larger = _examine(plan, job, devices)
+        larger = examine(plan)
         if not larger.fits or _seconds(larger, last) > _WORTH_A_LARGER_CHUNK * _seconds(planned, last):
             break
         planned = larger
@@ -128,6 +147,10 @@ def _with_larger_loss_chunks(planned: Forecast, job: Job, devices: Devices) -> F
 def _seconds(planned: Forecast, last: UnitSpec) -> float:
     heads = ((replica.stages[-1].shards, replica.micro_batch_size) for replica in planned.plan.replicas)
     return sum(sum(planned.costs.unit_seconds(shards, last.cost_key, size)) for shards, size in heads)
+
+
+def may_replan(job: Job, devices: int) -> bool:
+    return devices > 1 and not job.recipe.settings.parallel.plan
 
 
 def correction_for(planned: Forecast, job: Job) -> Correction | None:
@@ -142,7 +165,8 @@ def _within(plan: Plan, samples: int) -> Plan:
     return Plan(tuple(replace(each, group_size=min(each.group_size, each.micro_batches(samples))) for each in replicas))
 
 
-def _examine(plan: Plan, job: Job, devices: Devices) -> Forecast:
+def examine_plan(plan: Plan, job: Job, devices: Devices, correct: Correct | None = None) -> Forecast:
+    """Opens the plan's links, and measures it at its exact shares."""
     profile = devices.examine(job.workload, plan)
     costs = Costs(profile, job.workload)
     for _, stage, _ in plan.placements():
@@ -150,7 +174,7 @@ def _examine(plan: Plan, job: Job, devices: Devices) -> Forecast:
             raise SharedError(
                 f"Ranks {list(stage.ranks)} share a stage, but compute in different types. Set precision=fp16."
             )
-    return predict(plan, costs)
+    return predict(plan, correct(costs) if correct else costs)
 
 
 def _previous_plan(job: Job, labels: Sequence[str]) -> Plan | None:

@@ -15,10 +15,14 @@ class StragglerDetector:
 
     def __init__(self, labels: Sequence[str]) -> None:
         self._labels, self._has_warned = labels, False
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forgets the usual times, which another plan changes."""
         self._recent: deque[list[float]] = deque(maxlen=_UPDATES)
         self._usual: list[float] = []
-        self._work = [1.0] * len(labels)
-        self._slow_seconds = [0.0] * len(labels)
+        self._work = [1.0] * len(self._labels)
+        self._slow_seconds = [0.0] * len(self._labels)
 
     def scale_work(self, factors: Mapping[int, float]) -> None:
         """Scales each rank's expected work, when samples have moved between replicas."""
@@ -39,5 +43,4 @@ class StragglerDetector:
                 slow.append(f"rank {rank} ({self._labels[rank]}) takes {now / usual:.1f} times as long")
         if max(self._slow_seconds) >= LASTING_SECONDS:
             self._has_warned = True
-            replan = " To plan for that, stop, delete plan.yaml and run again." if len(self._labels) > 1 else ""
-            yield f"Warning: {' and '.join(slow)} as at first. It may be hot, or shared with another program.{replan}"
+            yield f"Warning: {' and '.join(slow)} as at first. It may be hot, or shared with another program."

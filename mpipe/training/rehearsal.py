@@ -27,17 +27,9 @@ def fit_engine(worker: Worker, job: Job, say: Say) -> tuple[Forecast, Engine]:
         world.heartbeat.begin("measuring and planning")
         planned = choose_plan(job, devices, world.once)
         say(describe_plan(planned))
-        world.heartbeat.begin("the rehearsal")
-        engine = world.on_every_rank(partial(_rehearse, worker, job, planned))
-        outcomes = world.gather((engine is None, worker.device.pinning_failed))
-        failed = [rank for rank, (has_failed, _) in enumerate(outcomes) if has_failed]
-        if engine and not failed:
-            if any(is_pageable for _, is_pageable in outcomes):
-                say("Warning: host memory could not be pinned, so offloading copies will not overlap compute.")
+        engine, failed = rehearsed_engine(worker, job, planned, say)
+        if engine:
             return planned, engine
-        del engine
-        gc.collect()  # The failed pass's frames hold its tensors.
-        worker.device.release_cache()
         what = f"Rank {failed[0]} ({devices.labels[failed[0]]}) ran out of memory in the rehearsal"
         if share is None or job.recipe.settings.parallel.plan:
             break
@@ -46,6 +38,22 @@ def fit_engine(worker: Worker, job: Job, say: Say) -> tuple[Forecast, Engine]:
         devices.lower_budgets(ceilings)
     remedy = "Leave plan= out" if job.recipe.settings.parallel.plan else "Free the device of other programs"
     raise SharedError(f"{what}. {remedy}, or give the device a lower cap.")
+
+
+def rehearsed_engine(worker: Worker, job: Job, planned: Forecast, say: Say) -> tuple[Engine | None, list[int]]:
+    """Returns the plan's engine or, on every rank, None and the ranks that ran out of memory."""
+    world = worker.world
+    world.heartbeat.begin("the rehearsal")
+    engine = world.on_every_rank(partial(_rehearse, worker, job, planned))
+    outcomes = world.gather((engine is None, worker.device.pinning_failed))
+    if failed := [rank for rank, (has_failed, _) in enumerate(outcomes) if has_failed]:
+        del engine
+        gc.collect()  # The failed pass's frames hold its tensors.
+        worker.device.release_cache()
+        return None, failed
+    if any(is_pageable for _, is_pageable in outcomes):
+        say("Warning: host memory could not be pinned, so offloading copies will not overlap compute.")
+    return engine, []
 
 
 def _rehearse(worker: Worker, job: Job, planned: Forecast) -> Engine | None:

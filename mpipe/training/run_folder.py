@@ -24,7 +24,7 @@ from mpipe.utils.sizes import format_bytes
 
 T = TypeVar("T")
 
-_LOCK_FILE = ".lock"
+_LOCK_FILE, _TEMPORARY_FOLDER = ".lock", ".moving"
 _CANNOT_SAVE = "Cannot save the checkpoint."
 _SECONDS_FOR_ORPHANS = 1800
 
@@ -32,8 +32,10 @@ _SECONDS_FOR_ORPHANS = 1800
 class RunFolder:
     def __init__(self, path: Path, world: World) -> None:
         self.path, self._world, self.directory = path, world, CheckpointDirectory(path)
+        self.temporary = CheckpointDirectory(path / _TEMPORARY_FOLDER)
+        """A run that saves nothing keeps its state here while it moves to another plan."""
         self._lock: TextIO | None = None
-        self._reference: BaseReference | None = None
+        self.reference: BaseReference | None = None
 
     def claim(self, saves: bool) -> None:
         """Keeps other runs out, and makes sure that every rank sees this same folder and can save in it."""
@@ -69,12 +71,15 @@ class RunFolder:
 
     def refer_to(self, reference: BaseReference) -> None:
         """Leaves the base's tensors out of the checkpoints from now on."""
-        self._reference = seen = self._world.once(lambda: reference.seen_from(self.directory.folder))
+        self.reference = seen = self._world.once(lambda: reference.seen_from(self.directory.folder))
         self._world.once(lambda: self.directory.relocate_base(seen))
 
     def release(self) -> None:
         if self._lock:
             self._lock.close()
+
+    def remove_temporary(self) -> None:
+        shutil.rmtree(self.path / _TEMPORARY_FOLDER, ignore_errors=True)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(nearest_existing(self.directory.folder)).free  # It may be a link to another disk.
@@ -90,9 +95,7 @@ class RunFolder:
         """Sets damaged checkpoints aside until the newest is sound. If none is, all stay where they are."""
         world, damaged = self._world, dict[Path, str]()
         for path in reversed(world.once(self.directory.checkpoints)):
-            world.heartbeat.begin(f"checking {path.name}")
-            faults = list(filter(None, world.each(partial(self._fault_in, self.directory.folder / path.name))))
-            if not faults:
+            if not (faults := self.faults_in(self.directory.folder / path.name)):
                 for unsound, fault in damaged.items():
                     kept = world.once(partial(self.directory.set_aside, unsound))
                     say(f"Warning: {fault} It is now {kept.name}, and the run falls back to {path.name}.")
@@ -103,9 +106,16 @@ class RunFolder:
                 f"{next(iter(damaged.values()))} No earlier one is sound. Restore it, or choose another save_dir."
             )
 
-    def save(self, manifest: Manifest, parameters: Parameters, tokenizer: Tokenizer | None) -> Path:
-        world, directory = self._world, self.directory
-        manifest = manifest.model_copy(update={"reference": self._reference})
+    def faults_in(self, checkpoint: Path) -> list[str]:
+        """Reads it through, a part on each rank."""
+        self._world.heartbeat.begin(f"checking {checkpoint.name}")
+        return list(filter(None, self._world.each(partial(self._fault_in, checkpoint))))
+
+    def save(
+        self, manifest: Manifest, parameters: Parameters, tokenizer: Tokenizer | None, directory: CheckpointDirectory
+    ) -> Path:
+        world = self._world
+        manifest = manifest.model_copy(update={"reference": self.reference})
         stored = {piece: parts for piece, parts in parameters.stored().items() if not manifest.refers_to(piece.spec)}
         size = sum(world.gather(sum(tensor.nbytes for parts in stored.values() for tensor in parts.values())))
 
@@ -156,6 +166,7 @@ class RunFolder:
             self._world.heartbeat.beat("waiting for the previous attempt to end")
             time.sleep(0.1)
         self.directory.remove_unfinished()
+        self.remove_temporary()
         for leftover in self.path.glob(".visible-*"):
             leftover.unlink()
         token = f".visible-{uuid.uuid4().hex}"

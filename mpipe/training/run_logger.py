@@ -22,20 +22,29 @@ from mpipe.workers.worker import Worker
 
 class RunLogger:
     def __init__(self, worker: Worker, planned: Forecast, folder: Path, resumed_at: int, log_interval: int) -> None:
-        self._world, self._planned, self._folder = worker.world, planned, folder
+        self._world, self._folder, self._log_interval = worker.world, folder, log_interval
         self._is_text, self._stragglers = (
             planned.costs.model.counted == "tokens",
             StragglerDetector(worker.devices.labels),
         )
         self._metrics = Metrics(folder, resumed_at) if worker.world.rank == 0 else None
-        self._display, self._said, self._has_mentioned_shares = Display(), set[str](), False
+        self._said, self._has_mentioned_shares = set[str](), False
+        self._show(planned)
+
+    def _show(self, planned: Forecast) -> None:
+        self._planned, self._display = planned, Display()
         self._first_shares = planned.plan.samples_by_rank(planned.costs.workload.samples)
         self._seconds_unchanged: float | None = None
         """Since samples last moved between replicas, unless they are where they began."""
         # Only a rank that has work can see an update's progress, and the plan may leave rank 0 out.
-        if worker.world.rank == planned.plan.ranks[0]:
-            self._display = LiveDisplay(planned) if sys.stdout.isatty() else PlainDisplay(planned, log_interval)
-        self.note, self.progress = self._display.note, self._display.progress
+        if self._world.rank == planned.plan.ranks[0]:
+            self._display = LiveDisplay(planned) if sys.stdout.isatty() else PlainDisplay(planned, self._log_interval)
+
+    def note(self, text: str) -> None:
+        self._display.note(text)
+
+    def progress(self, fraction: float) -> None:
+        self._display.progress(fraction)
 
     def begin(self, activity: str, updates_left: int | None = None) -> None:
         self._display.begin(activity, updates_left)
@@ -54,10 +63,20 @@ class RunLogger:
         before, now = (each.samples_by_rank(costs.workload.samples) for each in (self._planned.plan, plan))
         self._stragglers.scale_work({rank: now[rank] / before[rank] for rank in now})
         self._planned = predict(plan, costs)
+        self._write_plan()
+        self._seconds_unchanged = None if now == self._first_shares else 0.0
+
+    def replanned(self, planned: Forecast) -> None:
+        """Records that the run has moved to this plan."""
+        self._display.close()
+        self._show(planned)
+        self._stragglers.start_afresh()
+        self._write_plan()
+
+    def _write_plan(self) -> None:
         if self._metrics:
             with suppress(OSError):  # Ending here would lose all that the run has learnt.
                 write_atomically(self._folder / PLAN_FILE, to_yaml(self._planned))
-        self._seconds_unchanged = None if now == self._first_shares else 0.0
 
     def _mention_new_shares(self, seconds: float) -> None:
         """Says it once, since samples move back and forth on a busy machine. `plan.yaml` follows them."""

@@ -6,7 +6,9 @@ from functools import partial
 import torch
 
 from mpipe.checkpoint.retention import most_on_disk
+from mpipe.checkpoint.slices import StoredCheckpoint
 from mpipe.config.recipe import Recipe, to_yaml
+from mpipe.distributed.world import World
 from mpipe.errors import SharedError
 from mpipe.hardware.host import release_freed_memory
 from mpipe.jobs.adapting import base_reference, referable
@@ -124,17 +126,19 @@ def _say_where_weights_come_from(worker: Worker, job: Job) -> None:
 
 
 def load_weights(worker: Worker, job: Job, engine: Engine) -> WeightSource:
-    world = worker.world
-    world.heartbeat.begin("loading the weights")
-    source = job.open_weights(world, partial(worker.say, stream="stderr"))
+    worker.world.heartbeat.begin("loading the weights")
+    source = job.open_weights(worker.world, partial(worker.say, stream="stderr"))
+    fill_engine(worker.world, engine, source, job.resume)
+    return source
 
+
+def fill_engine(world: World, engine: Engine, weights: WeightSource, resume: StoredCheckpoint | None) -> None:
     def fill() -> None:
-        engine.parameters.fill(source)
-        if job.resume:
-            job.resume.load_optimizer_state(engine.parameters.stored())
-            engine.update_state.steps = dict(job.resume.manifest.steps)
+        engine.parameters.fill(weights)
+        if resume:
+            resume.load_optimizer_state(engine.parameters.stored())
+            engine.update_state.steps = dict(resume.manifest.steps)
 
     world.each(fill)
     engine.broadcast_weights()
     release_freed_memory()
-    return source

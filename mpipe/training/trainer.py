@@ -23,14 +23,18 @@ from mpipe.optim.loss_scale import LossScale
 from mpipe.optim.schedules import learning_rate
 from mpipe.planner.cost.predict import Forecast
 from mpipe.planner.cost.simulate import Span, busy_seconds
-from mpipe.planning.choice import correction_for
+from mpipe.planner.plan import Plan
+from mpipe.planning.choice import correction_for, may_replan
 from mpipe.report.metrics import UpdateRecord
 from mpipe.runtime.engine import Engine, Gradients
 from mpipe.training.failures import SavableError, attempt_on_all_ranks, raise_on_all_ranks
+from mpipe.training.moving import Mover
+from mpipe.training.placement import Placement
 from mpipe.training.run_folder import RunFolder
 from mpipe.training.run_logger import RunLogger
 from mpipe.training.sampling import continuation, pieces_of_text
 from mpipe.training.saving import RunState, Saver
+from mpipe.training.speed_watch import SpeedWatch
 from mpipe.training.startup import settle_job, start_engine
 from mpipe.utils.seeds import derive_seed
 from mpipe.workers.preflight import preflight
@@ -52,12 +56,14 @@ def train(worker: Worker, recipe: Recipe, settle: Callable[[Worker, Recipe], Job
             worker.say(note)
         job = settle(worker, recipe)
         planned, engine = start_engine(worker, job, folder)
-        stack.callback(engine.parameters.release_disk)
+        placement = Placement(engine, worker.device)
+        del engine  # A move to another plan must be able to free it.
+        stack.callback(placement.release_disk)
         stack.enter_context(worker.stop.deferred())
         resumed_at = job.resume.manifest.update if job.resume else 0
         logger = RunLogger(worker, planned, folder.path, resumed_at, recipe.settings.common.log_interval)
         stack.callback(logger.close)
-        return Trainer(worker, job, engine, folder, logger, planned).run()
+        return Trainer(worker, job, placement, folder, logger, planned).run()
 
 
 def _is_due(count: int, interval: int) -> bool:
@@ -66,21 +72,22 @@ def _is_due(count: int, interval: int) -> bool:
 
 class Trainer:
     def __init__(
-        self, worker: Worker, job: Job, engine: Engine, folder: RunFolder, logger: RunLogger, planned: Forecast
+        self, worker: Worker, job: Job, placement: Placement, folder: RunFolder, logger: RunLogger, planned: Forecast
     ) -> None:
-        self._worker, self._job, self._engine = worker, job, engine
-        self._saver = Saver(worker.world, job, engine, folder, logger)
+        self._worker, self._job, self._placement = worker, job, placement
+        self._saver = Saver(worker.world, job, placement, folder, logger)
         self._logger, self._correction, self._spans = logger, correction_for(planned, job), list[Span]()
+        self._mover = Mover(worker, job, placement, self._saver, logger)
+        self._speeds = SpeedWatch(worker, job, planned, logger) if may_replan(job, worker.world.size) else None
         self._workload = planned.costs.workload
-        self._settings = settings = job.recipe.settings
-        self._feed, self._failures = job.training, engine.collect_failures()
+        self._settings, self._feed = job.recipe.settings, job.training
 
         resumed = job.resume.manifest if job.resume else None
         self._update, self._position = (resumed.update, resumed.position) if resumed else (0, Position())
-        self._resumed_at = self._update
-        self._scale: LossScale | None = None
-        if any(worker.devices.precisions[rank] == "fp16" for rank in planned.plan.ranks):
-            self._scale = (resumed and resumed.loss_scale) or LossScale(settings.common.fp16_init_scale)
+        self._placed_at = self._update
+        self._spare_scale = (resumed and resumed.loss_scale) or LossScale(self._settings.common.fp16_init_scale)
+        """For a plan on which some rank computes in fp16, while the one in use has none."""
+        self._scale = self._spare_scale if self._needs_scale(planned.plan) else None
         self._saved_when, self._is_time_to_save = time.monotonic(), False
         self._valid_loss: float | None = None
         self._prompt: Prompt | None = None
@@ -88,6 +95,13 @@ class Trainer:
         self._empty_batches = Counter[int]()
         self._validated_at = self._update if resumed else None
         self._stopped_by = self._overflows_at_floor = 0
+
+    @property
+    def _engine(self) -> Engine:
+        return self._placement.engine
+
+    def _needs_scale(self, plan: Plan) -> bool:
+        return any(self._worker.devices.precisions[rank] == "fp16" for rank in plan.ranks)
 
     def run(self) -> int:
         if self._updates_left() == 0:
@@ -101,8 +115,8 @@ class Trainer:
                 self._save()
             except SharedError as error:
                 failure.end_run(str(error))
-            if self._failures:
-                self._worker.world.heartbeat.begin(self._failures[0][1])  # The report of the error says where it was.
+            if failures := self._placement.failures:
+                self._worker.world.heartbeat.begin(failures[0][1])  # The report of the error says where it was.
             failure.end_run(self._how_it_stopped())
         self._save()
         self._saver.finish()
@@ -121,6 +135,8 @@ class Trainer:
             ended_epoch = epoch if self._position.epoch > epoch else None
             if self._update and (has_learnt or ended_epoch):
                 self._do_what_is_due(has_learnt, ended_epoch)
+            if has_learnt and not self._stopped_by:
+                self._replan()
         if not self._update and not self._stopped_by:
             raise SharedError("Every batch overflowed in fp16, so nothing was learnt. Lower fp16_init_scale.")
         if self._rate_has_run_out():
@@ -144,6 +160,16 @@ class Trainer:
         if by_epochs(checkpoint.save_interval) or by_updates(checkpoint.save_interval_updates) or self._is_time_to_save:
             self._save(by_epochs(checkpoint.save_interval))
             self._logger.write_report(self._spans)
+
+    def _replan(self) -> None:
+        left = self._updates_left()
+        if not (self._speeds and left != 0 and (better := self._speeds.better_plan(left))):
+            return
+        self._correction = None
+        if plan := self._mover.move(better, self._speeds.replanner, self._state()):
+            self._placed_at, self._spans, self._saved_when = self._update, [], time.monotonic()
+            self._spare_scale = self._scale or self._spare_scale
+            self._scale = self._spare_scale if self._needs_scale(plan) else None
 
     def _how_it_stopped(self) -> str:
         is_kept = self._update and not self._settings.checkpoint.no_save
@@ -170,8 +196,10 @@ class Trainer:
         settings, device, number = self._settings, self._worker.device, self._update + 1
         start, epoch, left = time.perf_counter(), self._position.epoch, self._updates_left()
         self._logger.begin(f"update {number}{'' if left is None else f'/{self._update + left}'}", left)
-        device.take_peak_bytes()
         batch, following = attempt_on_all_ranks(self._worker.world, self._read_batch)
+        # This comes after the ranks have met, so that none waits for the benchmark of one that is left out.
+        slowness = self._speeds.benchmark() if self._speeds else 0.0
+        device.take_peak_bytes()
         if not batch.target_count:
             self._skip_empty(following)
             return False
@@ -199,8 +227,9 @@ class Trainer:
             self._scale = self._scale.after_good_update(window)
         self._engine.synchronize()
         self._spans = self._engine.spans()
-        peaks, host_peaks, busy = self._agree_on_stopping(
-            device.take_peak_bytes() if device.is_metered else -1, peak_resident_bytes(), busy_seconds(self._spans)
+        peak = device.take_peak_bytes() if device.is_metered else -1
+        peaks, host_peaks, busy, benchmark = self._agree_on_stopping(
+            peak, peak_resident_bytes(), busy_seconds(self._spans), slowness
         )
         learning = (number, epoch, gradients.loss, lr, gradients.norm, batch.target_count)
         memory = [int(peak) if peak >= 0 else None for peak in peaks], list(map(int, host_peaks))
@@ -208,10 +237,14 @@ class Trainer:
         record = UpdateRecord(*learning, time.perf_counter() - start, *memory, busy, scale, all_tokens)
         self._logger.update(record)
         samples = self._workload.samples if self._workload.mix else len(batch.indices)
+        if self._speeds:
+            self._speeds.observe(busy, samples, benchmark)
         if self._correction and (better := self._correction.better_plan(busy, samples)):
             self._engine.share_samples(better[0])
             self._logger.rebalanced(*better)
-        if number == 1 + self._resumed_at or number == _SETTLED_UPDATES + self._resumed_at:
+            if self._speeds:
+                self._speeds.replanner.share_samples(better[0])
+        if number - self._placed_at in (1, _SETTLED_UPDATES):
             self._logger.write_report(self._spans)
         return True
 
@@ -232,11 +265,12 @@ class Trainer:
     def _agree_on_stopping(self, *figures: float) -> list[list[float]]:
         """Shares signals, failures and clocks between the ranks. The figures travel along, and come back by rank."""
         is_time = 0 < 60 * self._settings.checkpoint.save_interval_minutes <= time.monotonic() - self._saved_when
+        failures = self._placement.failures
         signals, times, failed, *gathered = self._worker.world.gather_numbers(
-            [self._worker.stop.signal_number, is_time, bool(self._failures), *figures]
+            [self._worker.stop.signal_number, is_time, bool(failures), *figures]
         )
         if any(failed):
-            raise_on_all_ranks(self._worker.world, self._failures[0][0] if self._failures else None)
+            raise_on_all_ranks(self._worker.world, failures[0][0] if failures else None)
         self._stopped_by, self._is_time_to_save = int(max(signals)), any(times)
         return gathered
 
@@ -319,11 +353,13 @@ class Trainer:
         self._agree_on_stopping()
         self._logger.sample(self._update, text)
 
-    def _save(self, ends_epoch: bool = False) -> None:
+    def _state(self, ends_epoch: bool = False) -> RunState:
         is_periodic = _is_due(self._update, self._settings.checkpoint.save_interval_updates)
         train_loss = fmean(self._recent_losses) if self._recent_losses else None
         valid_loss = self._valid_loss if self._validated_at == self._update else None
-        state = RunState(self._update, self._position, self._scale, is_periodic, ends_epoch, train_loss, valid_loss)
-        if self._saver.save(state):
+        return RunState(self._update, self._position, self._scale, is_periodic, ends_epoch, train_loss, valid_loss)
+
+    def _save(self, ends_epoch: bool = False) -> None:
+        if self._saver.save(self._state(ends_epoch)):
             self._saved_when = time.monotonic()
             self._correction = None  # Whatever resumes from a checkpoint must go on as this run does.
