@@ -48,7 +48,7 @@ class Mover:
             gain = predict(old, planned.costs).seconds_per_update / planned.seconds_per_update
             self._logger.note(
                 f"Replanned after update {state.update}, for devices at {speeds} of their measured speeds. "
-                f"The move took {seconds:.0f} s, and updates should be {gain:.2f} times as fast."
+                f"The move took {seconds:.1f} s, and updates should be {gain:.2f} times as fast."
             )
         return planned.plan
 

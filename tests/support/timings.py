@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
-from mpipe.measure import live, profiler
-from mpipe.planner import correction
+from mpipe.measure import live, profiler, speed
+from mpipe.planner import correction, replanning
 from mpipe.planner.cost.profile import HostCosts, Link
 
 SEED = os.environ.get("MPIPE_TEST_SEED", "0")
@@ -54,5 +54,7 @@ def made_up(name, rank):
         mock.patch.object(profiler.Profiler, "fill_in", filled_in),
         mock.patch.object(live, "measure_links", linked),
         mock.patch.object(correction, "LEAST_TELLING_SECONDS", math.inf),
+        mock.patch.object(replanning, "LEAST_TELLING_SECONDS", math.inf),
+        mock.patch.multiple(speed, _TIMED_SECONDS=0, _WARM_UP_SECONDS=0),
     ):
         yield

@@ -48,7 +48,7 @@ ROOT = Path(__file__).parents[2]
 class Case:
     words: list
     fault: tuple = ()
-    """The name of a context manager in `faults`, and its arguments."""
+    """A context manager or the name of one in `faults`, and its arguments."""
     watch: bool = False
     """Keep every update's raw gradients, and digests of what tensor-parallel ranks must agree on."""
     command: str = "train"
@@ -233,7 +233,8 @@ def _run_case(world, name, case):
         if not case.timed:
             stack.enter_context(timings.made_up(name, world.rank))
         if case.fault:
-            stack.enter_context(getattr(faults, case.fault[0])(world.rank, stop, *case.fault[1:]))
+            fault, *arguments = case.fault
+            stack.enter_context((fault if callable(fault) else getattr(faults, fault))(world.rank, stop, *arguments))
         if case.watch:
             _watch(seen, stack)
         try:
