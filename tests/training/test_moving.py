@@ -8,8 +8,10 @@ from mpipe.checkpoint.manifest import read_manifest
 from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.measure.speed import SpeedBenchmark
-from tests.support import families, moves, nccl_rules, oracle, own_layers
+from tests.support import conversations, families, moves, nccl_rules, oracle, own_layers
+from tests.support.chat_templates import chat_tokenizer
 from tests.support.plans import rank, stages_of, units, write_plan
+from tests.support.tiny_models import save_tiny_model
 from tests.support.workers import Case, run_cases
 
 TOLERANCE = 1e-4
@@ -26,6 +28,8 @@ PLANS = {
     "v": [rank(U[:2] + U[6:]), rank(U[2:6])],
     "llama": [rank(TWO[:2]), rank(TWO[2:])],
     "other_llama": [rank(TWO[3:]), rank(TWO[:3], stream=TWO[1:3])],
+    "blocks": [rank(["embed", "block.0"]), rank(["block.1", "head"])],
+    "other_blocks": [rank(["embed", "block.0", "block.1"], stream=["block.1"]), rank(["head"])],
     "layers": [rank(L[:4]), rank(L[4:])],
     "other_layers": [rank(L[7:]), rank(L[:7], stream=L[3:5])],
     "counting": [rank(L[:2]), rank(L[2:4])],
@@ -83,11 +87,17 @@ def runs(tmp_path_factory):
 
     llama = [*adapted, f"finetune_from_model={families.make_model(folder / 'base', 'llama')}", "quantize=nf4"]
     layers = [*own_layers.SETTINGS, *metered, "max_update=3"]
-    kinds = {"qlora": (llama, "llama", None), "unsaved_qlora": ([*llama, "no_save=true"], "llama", None)}
+    conversations.make_data(folder / "chats")
+    tokenizer = chat_tokenizer("chatml")
+    save_tiny_model(folder / "phi3", "phi3", layers=2, tokens=len(tokenizer))
+    tokenizer.save_pretrained(folder / "phi3")
+    blocks = [*conversations.settings(folder / "phi3", folder / "chats"), *metered, "max_update=3"]
+    kinds = {"qlora": (llama, "llama", None), "blocks": (blocks, "blocks", None)}
     kinds |= {"layers": (layers, "layers", "oddities"), "counting": (layers, "counting", "counting")}
     for name, (words, plan, own) in kinds.items():
         cases[name] = tour(words, [plan, f"other_{plan}"], layers=own)
         cases[f"steady_{name}"] = Case([*words, given[plan]], layers=own)
+    cases["unsaved_qlora"] = tour([*llama, "no_save=true"], ["llama", "other_llama"])
     return run_cases(folder, 2, cases, timeout=400)
 
 
@@ -161,10 +171,10 @@ def test_moves_between_splits_and_tiers_leave_only_the_checkpoints_asked_for(run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qlora", "unsaved_qlora", "layers", "counting"])
+@pytest.mark.parametrize("name", ["qlora", "unsaved_qlora", "blocks", "layers", "counting"])
 def test_every_kind_of_job_moves(runs, name):
     assert moves_of(runs[name]) == [1]
-    assert learns_the_same(runs[name], runs[f"steady_{name}"], 3)
+    assert learns_the_same(runs[name], runs["steady_" + name.removeprefix("unsaved_")], 3)
 
 
 @pytest.mark.slow
