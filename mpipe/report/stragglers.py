@@ -4,12 +4,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
-from mpipe.planner.correction import LEAST_TELLING_SECONDS
+from mpipe.planner.correction import LASTING_SECONDS, LEAST_TELLING_SECONDS
 from mpipe.report.metrics import UpdateRecord
 
 _UPDATES, _SLOWER, _RECOVERED = 7, 1.4, 1.15
-LASTING_SECONDS = 20.0
-"""A slowdown that is over sooner than this is not worth a line."""
 
 
 class StragglerDetector:
@@ -17,10 +15,14 @@ class StragglerDetector:
 
     def __init__(self, labels: Sequence[str]) -> None:
         self._labels, self._has_warned = labels, False
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forgets the usual times, which another plan changes."""
         self._recent: deque[list[float]] = deque(maxlen=_UPDATES)
         self._usual: list[float] = []
-        self._work = [1.0] * len(labels)
-        self._slow_seconds = [0.0] * len(labels)
+        self._work = [1.0] * len(self._labels)
+        self._slow_seconds = [0.0] * len(self._labels)
 
     def scale_work(self, factors: Mapping[int, float]) -> None:
         """Scales each rank's expected work, when samples have moved between replicas."""
@@ -41,5 +43,4 @@ class StragglerDetector:
                 slow.append(f"rank {rank} ({self._labels[rank]}) takes {now / usual:.1f} times as long")
         if max(self._slow_seconds) >= LASTING_SECONDS:
             self._has_warned = True
-            replan = " To plan for that, stop, delete plan.yaml and run again." if len(self._labels) > 1 else ""
-            yield f"Warning: {' and '.join(slow)} as at first. It may be hot, or shared with another program.{replan}"
+            yield f"Warning: {' and '.join(slow)} as at first. It may be hot, or shared with another program."
