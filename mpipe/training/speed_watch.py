@@ -24,11 +24,10 @@ class SpeedWatch:
         self._benchmark = SpeedBenchmark(worker.device, worker.devices.budgets[worker.world.rank])
         self._corrected: Costs | None = None
 
-    def benchmark(self) -> float:
-        """Returns this rank's slowness, or 0 if none is wanted now."""
-        if not self.replanner.wants_benchmark:
-            return 0.0
-        return self._benchmark.slowness(is_idle=self._world.rank not in self.replanner.plan.ranks)
+    def benchmark(self, if_idle: bool) -> float:
+        """Returns this rank's slowness, or 0 if none is wanted now of the ranks that are idle, or of those at work."""
+        is_idle = self._world.rank not in self.replanner.plan.ranks
+        return self._benchmark.slowness(is_idle) if self.replanner.wants_benchmark and is_idle == if_idle else 0.0
 
     def observe(self, busy: Sequence[float], samples: int, benchmark: Sequence[float]) -> None:
         self._corrected = self.replanner.observe(busy, samples, benchmark if self.replanner.wants_benchmark else None)

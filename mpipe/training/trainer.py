@@ -198,7 +198,7 @@ class Trainer:
         self._logger.begin(f"update {number}{'' if left is None else f'/{self._update + left}'}", left)
         batch, following = attempt_on_all_ranks(self._worker.world, self._read_batch)
         # This comes after the ranks have met, so that none waits for the benchmark of one that is left out.
-        slowness = self._speeds.benchmark() if self._speeds else 0.0
+        slowness = self._speeds.benchmark(if_idle=True) if self._speeds else 0.0
         device.take_peak_bytes()
         if not batch.target_count:
             self._skip_empty(following)
@@ -220,6 +220,8 @@ class Trainer:
             gradients = replace(gradients, norm=gradients.norm * each, factor=gradients.factor * each)
         lr, limit = learning_rate(settings, self._update, epoch), settings.optimization.clip_norm
         clip = min(1.0, limit / (gradients.norm + 1e-6)) if limit else 1.0
+        if self._speeds:  # Only here is the host sure not to be busy with a step.
+            slowness += self._speeds.benchmark(if_idle=False)
         self._engine.step(number, lr, gradients.factor * clip, seed)
         self._update, self._overflows_at_floor = number, 0
         if self._scale:
