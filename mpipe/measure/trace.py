@@ -16,6 +16,7 @@ from mpipe.hardware.meter import on_host
 from mpipe.hardware.specs import DeviceSpec
 from mpipe.hardware.traits import Traits
 from mpipe.measure.bench import UnitBench
+from mpipe.measure.loss_chunks import repeating_loss_chunks
 from mpipe.ops.launch import Launch, intercepting
 from mpipe.planner.cost.profile import Probe
 from mpipe.planner.cost.workload import Workload
@@ -97,7 +98,7 @@ class WorkCounter(TorchDispatchMode):
     @contextmanager
     def counting(self) -> Iterator[None]:
         self.calls = []
-        with self, intercepting(self._note_launch):
+        with self, intercepting(self._note_launch), repeating_loss_chunks(self.calls):
             yield
 
     def _note_launch(self, launch: Launch) -> None:

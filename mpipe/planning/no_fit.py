@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 from mpipe.errors import SharedError
 from mpipe.hardware import host
@@ -10,11 +11,13 @@ from mpipe.hardware.traits import Traits
 from mpipe.jobs.job import Job
 from mpipe.jobs.remedies import Words, same_run, unbound
 from mpipe.planner.cost.profile import Profile
+from mpipe.planner.search.bounds import state_bytes
 from mpipe.planner.search.pipeline import Bindings
 from mpipe.planning.what_if import WhatIf, capacity, least_state, narrow_down
 from mpipe.utils.sizes import GIB, MIB, format_bytes
 
 _MOST_SUGGESTIONS = 6
+_LENGTH = "tokens_per_sample="
 
 
 class NoFitError(SharedError):
@@ -33,14 +36,25 @@ def explain_no_fit(job: Job, outline: Profile, traits: Sequence[Traits]) -> tupl
     suggestions: list[Words] = []
     unbind = unbound(job.recipe.settings)
     unbindings, own = [*([word] for word in unbind), *([unbind] if unbind[1:] else [])], job.remedies(more_ram)
+    fits = cache(what_if.fits)
     for candidates in (unbindings, next(own), *same_run(job.recipe.settings), *own):
-        fresh = (words for words in candidates if words and not any(set(known) <= set(words) for known in suggestions))
-        if len(suggestions) < _MOST_SUGGESTIONS and (words := next(filter(what_if.fits, fresh), None)):
-            suggestions.append(words)
+        fresh = [tuple(words) for words in candidates if words and not any(_asks_more(words, s) for s in suggestions)]
+        # The last is the most frugal, so none between can fit unless it does.
+        if fresh and len(suggestions) < _MOST_SUGGESTIONS and (fits(fresh[0]) or fits(fresh[-1])):
+            suggestions.append(list(next(filter(fits, fresh))))
     if not suggestions:
         return f"{message} It takes more or larger devices, more RAM, or a smaller model.", []
     lines = "".join(f"\n  {' '.join(words)}" for words in suggestions)
     return f"{message} It fits with {'any one of these' if len(suggestions) > 1 else 'this'} added:{lines}", suggestions
+
+
+def _asks_more(words: Words, known: Words) -> bool:
+    """Returns whether these settings make every change that the known ones do, where a shorter length counts too."""
+
+    def length(settings: Words) -> float:
+        return next((int(word.removeprefix(_LENGTH)) for word in settings if word.startswith(_LENGTH)), math.inf)
+
+    return all(word in words or (word.startswith(_LENGTH) and length(words) < length(known)) for word in known)
 
 
 def _needs(job: Job, outline: Profile, what_if: WhatIf, enough_ram: int | None) -> str:
@@ -83,7 +97,7 @@ def _enough_ram(job: Job, outline: Profile, what_if: WhatIf) -> int | None:
     if job.recipe.settings.parallel.offload == "none" or not any(has_own_memory):
         return None
     have, copies = min(outline.host_memory.values()), len(outline.devices)
-    plenty = have + copies * (4 * GIB + 3 * sum(job.workload.state_bytes("fp32")))
+    plenty = have + copies * (4 * GIB + 3 * sum(state_bytes(job.workload, "fp32")))
 
     def fits(size: int) -> bool:
         return what_if.fits([_host_memory_word(size)])
@@ -99,7 +113,7 @@ def _largest_unit_state(job: Job) -> int:
     sizes = (
         sum({spec.dense.name: spec.dense.elements for spec in unit.tensors}.values()) for unit in model.units.values()
     )
-    return sum(job.workload.state_bytes("fp32")) * max(sizes) // model.count_parameters()
+    return sum(state_bytes(job.workload, "fp32")) * max(sizes) // model.count_parameters()
 
 
 def _rounded_up(size: int) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 from mpipe.config.keys import split_words
 from mpipe.config.settings import Precision
@@ -18,8 +18,10 @@ from mpipe.measure.trace import Tracer
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.profile import HostCosts, Probe, Profile, UnitCost
 from mpipe.planner.cost.workload import Workload
+from mpipe.planner.search.bounds import state_bytes
 from mpipe.planner.search.pipeline import Bindings
-from mpipe.planner.search.search import check_bindings, search
+from mpipe.planner.search.runs import Runs
+from mpipe.planner.search.search import anything_fits, check_bindings
 
 # Traced sizes miss a card's workspaces, and free memory moves a little from one launch to the next.
 _BUDGET_SHARE, _PROCESS_SHARE = 0.98, 1.1
@@ -28,7 +30,7 @@ _LONGEST_TRIED = 2**20
 
 def least_state(workload: Workload, precisions: Sequence[Precision]) -> tuple[int, int, int]:
     """Returns the weights, gradients and optimizer state of one copy of the model, in the narrowest of these types."""
-    return min(map(workload.state_bytes, set(precisions)), key=sum)
+    return min((state_bytes(workload, each) for each in set(precisions)), key=sum)
 
 
 def capacity(profile: Profile, workload: Workload, bindings: Bindings) -> tuple[int, int, int]:
@@ -51,6 +53,7 @@ class WhatIf:
     def __init__(self, job: Job, outline: Profile, traits: Sequence[Traits]) -> None:
         self._job, self._outline, self._traits = job, outline, traits
         self._traced: dict[Hashable, UnitCost] = {}
+        self._runs = lru_cache(maxsize=2)(Runs)
 
     def fits(self, words: Sequence[str], extra_bytes: int = 0) -> bool:
         """Returns whether it fits with these settings added, and every device so much larger."""
@@ -86,7 +89,7 @@ class WhatIf:
             devices = [
                 replace(each, costs=costs(each.precision, traits)) for each, traits in zip(devices, self._traits)
             ]
-        return search(Costs(replace(profile, devices=devices), workload), bindings, effort=1) is not None
+        return anything_fits(self._runs(workload.model), Costs(replace(profile, devices=devices), workload), bindings)
 
     def longest_sample(self) -> int | None:
         """Returns the most `tokens_per_sample` that fit, to within 1%, and no more than the model has positions for."""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import combinations, cycle
 from typing import NamedTuple
@@ -77,6 +78,19 @@ class Costs:
         self.shared_tensors = cache(self._shared_tensors)
         self.formats = cache(lambda rank: workload.formats(profile.devices[rank].precision))
         self._widest = max((device.precision for device in profile.devices), key=lambda each: DTYPES[each].itemsize)
+
+    def among(self, ranks: Sequence[int]) -> "Costs":
+        """Returns the costs of these ranks alone, numbered from 0. The others' workers still take their host RAM."""
+        devices, pairs = [self.profile.devices[rank] for rank in ranks], combinations(range(len(ranks)), 2)
+        links = {(one, other): self.profile.link(ranks[one], ranks[other]) for one, other in pairs}
+        disks = {each.machine: disk for each, rank in zip(devices, ranks) if (disk := self.disk(rank))}
+        return self.with_profile(replace(self.profile, devices=devices, links=links, disks=disks))
+
+    def with_profile(self, profile: Profile) -> "Costs":
+        """Keeps the host's room and the size of messages, which depend on all of the run's devices."""
+        other = Costs(profile, self.workload)
+        other.host_room, other._widest = self.host_room, self._widest
+        return other
 
     def _shared_tensors(self, key: CostKey) -> frozenset[str]:
         """Returns those of a unit's tensors that other units hold too."""

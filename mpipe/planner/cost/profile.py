@@ -1,8 +1,9 @@
 """All that the planner knows of the devices."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,6 +94,13 @@ class DeviceProfile:
         device = DeviceProfile(label, name, precision, budget, machine=machine, host=HostCosts(1e10, 0.0, 0.0))
         sizes = replace(device, chunk_elements=traits.chunk_elements, alignment=traits.alignment)
         return replace(sizes, is_cpu=traits.is_cpu, kernels=traits.kernels(precision))
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """It is equal for devices that run every unit in the same time and bytes, whatever their budgets."""
+        tables = frozenset(self.costs.items()), frozenset(self.deferrals.items())
+        steps = self.step_seconds_per_parameter, self.chunk_elements, self.host
+        return tables, steps, self.precision, self.kernels, self.alignment, self.is_cpu, self.jitter
 
     def step_seconds(self, place: Place) -> float:
         """Returns the time that the optimizer takes per parameter in a place, if no disk holds it up."""

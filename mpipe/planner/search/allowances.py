@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from mpipe.planner.cost.costs import Costs
+from mpipe.planner.search.bounds import state_bytes
 from mpipe.planner.search.layouts import Layouts
 from mpipe.planner.search.offload_levels import Allowance
 
@@ -17,14 +18,21 @@ Allowances = tuple[Allowance, ...]
 
 def ram_allowances(costs: Costs) -> list[Allowances]:
     """Returns first each machine's whole room for every rank, then shares of it that add up."""
-    rooms, state = _ram(costs), sum(costs.workload.state_bytes(costs.profile.devices[0].precision))
+    rooms, state = _ram(costs), sum(state_bytes(costs.workload, costs.profile.devices[0].precision))
     shares = (_shared(rooms, weights, costs) for weights in (_needs(state, costs), [1.0] * len(rooms)))
     return [tuple(map(Allowance, sizes)) for sizes in (rooms, *dict.fromkeys(shares))]
 
 
+def frugal_allowances(costs: Costs, most_bytes: int) -> Allowances:
+    """Returns shares that add up to no more than so many bytes of each machine's RAM."""
+    state = sum(state_bytes(costs.workload, costs.profile.devices[0].precision))
+    rooms = [min(room, most_bytes) for room in _ram(costs)]
+    return tuple(map(Allowance, _shared(rooms, _needs(state, costs), costs)))
+
+
 def disk_allowances(costs: Costs, weights_to_disk: bool) -> list[Allowances]:
     """Returns shares that add up. RAM follows the weights and gradients, since those gain most from it."""
-    devices, state = costs.profile.devices, costs.workload.state_bytes(costs.profile.devices[0].precision)
+    devices, state = costs.profile.devices, state_bytes(costs.workload, costs.profile.devices[0].precision)
     disks = [disk.room if device.host and (disk := costs.disk(rank)) else 0 for rank, device in enumerate(devices)]
     even = [1.0] * len(devices)
     found = []

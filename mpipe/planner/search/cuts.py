@@ -21,23 +21,18 @@ from mpipe.planner.cost.costs import Costs
 from mpipe.planner.plan import DeviceGroup, Replica
 from mpipe.planner.schedule import lead
 from mpipe.planner.search.layouts import Layout
+from mpipe.planner.search.likeness import likeness
 from mpipe.planner.search.runs import Runs
 from mpipe.planner.search.stage_table import Pace, StageTable
 
 # Up to this many subsets of the device groups, every order is open. Beyond, a few sensible orders are.
 _MOST_SUBSETS = 256
+# Each subset's work grows with the square of the units, so a model with more than these gets fewer, down to so many.
+_MANY_UNITS, _LEAST_SUBSETS = 300, 16
 
 Remaining = tuple[int, ...]
 """The classes of the device groups that are still to be placed."""
 TableFor = Callable[[DeviceGroup, Pace], StageTable]
-
-
-def likeness(shards: DeviceGroup, costs: Costs) -> Hashable:
-    """Returns a value that is equal for device groups that compute and hold exactly the same."""
-    devices = [costs.profile.devices[shard.rank] for shard in shards]
-    widths = [tuple(map(len, shard.share)) for shard in shards]
-    machines = [device.machine - devices[0].machine for device in devices]
-    return tuple(zip((id(d.costs) for d in devices), (d.budget_bytes for d in devices), widths, machines))
 
 
 def whole_model_seconds(shards: DeviceGroup, costs: Costs, size: int) -> float:
@@ -54,7 +49,8 @@ class Orders:
         for shards in layout:
             by_class.setdefault((devices[shards[0].rank].machine, likeness(shards, costs)), []).append(shards)
         self.classes = list(by_class.values())
-        self._any_order = math.prod(len(members) + 1 for members in self.classes) <= _MOST_SUBSETS
+        most = max(_MOST_SUBSETS * min(_MANY_UNITS / len(costs.model.units), 1) ** 2, _LEAST_SUBSETS)
+        self._any_order = math.prod(len(members) + 1 for members in self.classes) <= most
         if self._any_order:
             counts = product(*(range(len(members) + 1) for members in self.classes))
             starts = [tuple(Counter(dict(enumerate(taken))).elements()) for taken in counts]
@@ -157,7 +153,9 @@ class CutSearch:
 
     def _own_work(self, seconds: np.ndarray, later_stages: int, has_previous: bool | np.ndarray) -> np.ndarray:
         waits = 0.0 if self._template.overlap else self._least_send * (has_previous + min(later_stages, 1))
-        return self._groups * seconds + (self._groups - 1) * waits
+        work = self._groups * seconds
+        work += (self._groups - 1) * waits
+        return work
 
     def _return_trip(self, remaining: Remaining) -> float:
         return 2 * self._least_send if remaining else 0.0
@@ -178,6 +176,6 @@ class CutSearch:
             first, last = stops[0], stops[-1] + 1
             seconds = self._table(chosen, len(later)).seconds[self._runs.number[:last, first:last]]
             own = self._own_work(seconds, len(later), np.arange(last)[:, None] > 0)
-            bounds = np.maximum(own, seconds + (self._return_trip(later) + rest[first:last]))
-            np.minimum(least[:last], bounds.min(1), out=least[:last])
+            seconds += self._return_trip(later) + rest[first:last]
+            np.minimum(least[:last], np.maximum(own, seconds, out=own).min(1), out=least[:last])
         return least

@@ -12,8 +12,9 @@ from mpipe.config.settings import Settings
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import update_seconds
 from mpipe.planner.plan import DeviceGroup, Plan, Replica
-from mpipe.planner.search.cuts import Branch, CutSearch, Orders, likeness
+from mpipe.planner.search.cuts import Branch, CutSearch, Orders
 from mpipe.planner.search.layouts import Layout
+from mpipe.planner.search.likeness import likeness
 from mpipe.planner.search.offload_levels import Allowance, Offload, OffloadLevels, OffloadOrder
 from mpipe.planner.search.run_costs import Recompute, RunCosts
 from mpipe.planner.search.runs import Runs
@@ -21,7 +22,7 @@ from mpipe.planner.search.stage_table import Pace, StageTable
 
 # Work is counted in steps of roughly a microsecond, not timed, so that equal profiles give equal plans.
 _TABLE_STEPS, _TRANSITION_STEPS, _BRANCH_STEPS, _STAGE_STEPS, _PASS_STEPS = 400, 100, 3, 150, 4
-_LEVEL_STEPS, _OFFLOAD_FACTOR, _USUAL_RUNS = 0.05, 5, 2048
+_LEVEL_STEPS, _OFFLOAD_FACTOR, _USUAL_RUNS, _USUAL_UNITS = 0.05, 5, 2048, 170
 _MOST_SIMULATED_PASSES = 64
 
 Shape = tuple[int, int]
@@ -47,6 +48,10 @@ class Bindings:
         bound = {name: count for name, count in counts.items() if count != "auto"}
         return Bindings(**bound, recompute=options.recompute, offload=options.offload)
 
+    @property
+    def least_devices(self) -> int:
+        return (self.stages or 1) * (self.tensor_parallel or 1) * (self.replicas or 1)
+
 
 class _Option(NamedTuple):
     guess: float
@@ -56,10 +61,10 @@ class _Option(NamedTuple):
 
 
 class PipelineSearch:
-    def __init__(self, costs: Costs, bindings: Bindings, allowances: Sequence[Allowance] = ()) -> None:
+    def __init__(self, runs: Runs, costs: Costs, bindings: Bindings, allowances: Sequence[Allowance] = ()) -> None:
         """Takes what each rank may offload. Without that, all state is resident."""
         self._costs, self._bindings, self._allowances = costs, bindings, allowances
-        self._runs, self._counts = Runs(costs.model), costs.model.key_counts
+        self._runs, self._counts = runs, costs.model.key_counts
         self._run_costs: dict[tuple[Hashable, Shape], RunCosts] = {}
         self._tables: dict[Hashable, StageTable] = {}
         self._offloads: dict[Hashable, Sequence[OffloadLevels]] = {}
@@ -80,7 +85,7 @@ class PipelineSearch:
         best = self._fastest_of(layouts, template, [(size, 1) for size in sizes], effort, to_beat)
         # Groups only cost memory, unless they spare fetches. Double their samples while that pays.
         span, misses = 1, 0
-        while best and span < samples and misses < 2 and Plan((best[0],)).streams:
+        while effort and best and span < samples and misses < 2 and Plan((best[0],)).streams:
             span *= 2
             groups = math.ceil(samples / span)
             shapes = [(size, group) for size in sizes if (group := math.ceil(samples / size / groups)) > 1]
@@ -115,17 +120,28 @@ class PipelineSearch:
                     return
                 branches = search.children(branch, cutoff)
 
+        def begin(layout: int, shaped: Replica) -> tuple[CutSearch, list[Branch]]:
+            search = CutSearch(self._runs, costs, orders[layout], shaped, table_for)
+            roots = search.roots()
+            self.steps += _TRANSITION_STEPS * search.transitions * max(len(self._runs.units) / _USUAL_UNITS, 1) ** 2
+            return search, roots
+
         orders: dict[int, Orders] = {}
+        checked, too_small = set[int](), set[int]()
         for option in sorted(self._options(layouts, template, shapes), key=lambda option: option.guess):
             if math.isfinite(cutoff) and self.steps > limit - effort / 4:
                 break
-            if option.bound >= cutoff:
+            if option.bound >= cutoff or option.layout in too_small:
                 continue
             if option.layout not in orders:
                 orders[option.layout] = Orders(layouts[option.layout], costs, self._bindings.stages)
-            search = CutSearch(self._runs, costs, orders[option.layout], option.template, table_for)
-            roots = search.roots()
-            self.steps += _TRANSITION_STEPS * search.transitions
+            search, roots = begin(option.layout, option.template)
+            if not roots and option.layout not in checked:
+                checked.add(option.layout)
+                # The smallest micro-batches take least memory, so where they do not fit, no others need be tried.
+                leanest = replace(template, micro_batch_size=shapes[0][0], group_size=shapes[0][1])
+                if shapes[0] == (1, 1) and (leanest == option.template or not begin(option.layout, leanest)[1]):
+                    too_small.add(option.layout)
             # A lone stage has no transfers to overlap.
             dive(search, [root for root in roots if len(root.remaining) > 1 or not option.template.overlap])
         while waiting and waiting[0][0] < cutoff and self.steps < limit:

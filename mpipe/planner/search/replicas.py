@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cache
 
 from mpipe.hardware.device import DTYPES
 from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import replica_seconds
 from mpipe.planner.plan import Plan, Replica, Shard, apportion_to_all
+from mpipe.planner.search.bounds import offload_room, state_bytes
 from mpipe.planner.search.cuts import whole_model_seconds
 from mpipe.planner.search.layouts import Grouping, Layouts
+from mpipe.planner.search.likeness import device_likeness, link_likeness
 from mpipe.planner.search.pipeline import Bindings, PipelineSearch
 
 # The part of a device that is assumed to go on activations when the optimizer state is shared out.
@@ -29,7 +30,6 @@ class ReplicaSearch:
         self._pipelines, self._effort = pipelines, effort
         self._rates = [self._rate(rank) for rank in range(len(costs.profile.devices))]
         self._parameters = costs.model.count_parameters(trained_only=True)
-        self._state_bytes = cache(costs.workload.state_bytes)
         self._found: dict[Hashable, tuple[Sequence[int], Replica | None]] = {}
 
     def promising_groupings(self) -> list[tuple[float, Grouping]]:
@@ -86,16 +86,20 @@ class ReplicaSearch:
     def _state_shares(self, grouping: Grouping) -> list[float]:
         """Returns shares that follow the memory that each replica has left, or none if that is too little."""
         workload, devices = self._costs.workload, self._costs.profile.devices
-        spare, state = [], []
+        spare, state, copies = [], [], 0
         for group in grouping:
-            weights, gradients, optimizer = self._state_bytes(
-                min((devices[rank].precision for rank in group), key=lambda each: DTYPES[each].itemsize)
+            weights, gradients, optimizer = state_bytes(
+                workload, min((devices[rank].precision for rank in group), key=lambda each: DTYPES[each].itemsize)
             )
             offloaded = sum(each.ram + each.disk for each in self._pipelines.allowances_of(group))
             room = sum(devices[rank].budget_bytes for rank in group) + offloaded
             spare.append(room - weights - gradients)
             state.append(optimizer)
-        if min(spare) <= 0 or sum(spare) <= min(state):
+            copies += weights + gradients
+        # Allowances may add up to more than the machines have.
+        ranks = [rank for group in grouping for rank in group]
+        in_all = sum(devices[rank].budget_bytes for rank in ranks) + offload_room(self._costs, ranks, with_disk=True)
+        if min(spare) <= 0 or min(sum(spare), in_all - copies) <= min(state):
             return []
         if workload.keeps_matrices_whole:
             return [_NEARLY_ALL * (index == spare.index(max(spare))) for index in range(len(spare))]
@@ -108,14 +112,12 @@ class ReplicaSearch:
         """Searches once for all groups of the same cards that are spread alike over machines."""
         devices = self._costs.profile.devices
         machines = list(dict.fromkeys(devices[rank].machine for rank in group))
-        cards = tuple(
-            (id(devices[r].costs), devices[r].budget_bytes, machines.index(devices[r].machine)) for r in group
-        )
+        cards = tuple((device_likeness(devices[rank]), machines.index(devices[rank].machine)) for rank in group)
         # A lone device's best micro-batch size is the same for any share, so it is sought for one that all divide.
         sought = (
             2 ** (samples.bit_length() - 1) if len(group) == 1 and not self._pipelines.allowances_of(group) else samples
         )
-        key = (cards, self._pipelines.allowances_of(group), sought, state_share)
+        key = (cards, link_likeness(group, self._costs), self._pipelines.allowances_of(group), sought, state_share)
         if key not in self._found:
             device_groups = self._layouts.device_groups(group, self._bindings.tensor_parallel)
             found = self._pipelines.fastest(device_groups, sought, state_share, self._effort)

@@ -1,7 +1,6 @@
 """The plan with the shortest update that fits."""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,125 +8,95 @@ from mpipe.errors import UserError
 from mpipe.model import Model
 from mpipe.model.storage import DEVICE, TIERS
 from mpipe.planner.cost.costs import Costs
-from mpipe.planner.cost.predict import Forecast, predict, update_seconds
+from mpipe.planner.cost.predict import Forecast, predict
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan
-from mpipe.planner.search.allowances import disk_allowances, ram_allowances
-from mpipe.planner.search.layouts import Layouts
-from mpipe.planner.search.offload_levels import Allowance
-from mpipe.planner.search.pipeline import Bindings, PipelineSearch
+from mpipe.planner.search.finalists import WORTHWHILE_GAIN, Finalists
+from mpipe.planner.search.frugality import FRUGAL_SPEED, most_frugal, worthwhile_offload
+from mpipe.planner.search.likeness import with_equal_budgets
+from mpipe.planner.search.pipeline import Bindings
 from mpipe.planner.search.refine import refine, try_v_schedules
-from mpipe.planner.search.replicas import ReplicaSearch
+from mpipe.planner.search.runs import Runs
+from mpipe.planner.search.subsets import renumbered, subsets
 
-# Replicas and offload must earn their memory and their traffic, whose cost is the least certain.
-_WORTHWHILE_GAIN = 0.99
-# The disk wears out, so a plan that fits without it, or with less of it, must be clearly slower.
-_WORTH_THE_WEAR = 0.9
+# Up to this many devices, no subset is skipped for lack of effort.
+_ALWAYS_EVERY_SUBSET = 3
+# No further subset is begun after so many times one search's effort, or so many steps.
+_SUBSET_EFFORTS, _MOST_STEPS = 25, 1e7
+_MOST_FRUGAL_SEARCHES = 3
 
 
 def search(costs: Costs, bindings: Bindings, effort: float | None = None) -> Plan | None:
-    """Returns None if nothing fits. `effort` limits the work, in steps of about a microsecond."""
-    effort = effort or min(4e5 * max(len(costs.profile.devices) / 4, 1) ** 2, 2.5e6)
-    if costs.workload.keeps_matrices_whole:
-        bindings = replace(bindings, tensor_parallel=1)
-    is_allowed = partial(obeys, bindings=bindings, model=costs.model)
-    finalists = list(_finalists(costs, bindings, effort))
-    best, to_beat = None, math.inf
-    for finalist in finalists:
-        plan = refine(finalist, costs, is_allowed, effort / 2 / len(finalists))
-        plan = try_v_schedules(plan, costs, is_allowed, effort / 2 / len(finalists))
-        if (seconds := update_seconds(plan, costs.workload.samples, costs)) < to_beat:
-            best, to_beat = plan, _WORTHWHILE_GAIN * seconds
-    return best
+    """Returns None if nothing fits. `effort` limits the work, in steps of about a microsecond.
 
-
-def _finalists(costs: Costs, bindings: Bindings, effort: float) -> Iterator[Plan]:
-    """Yields plans that fit, each faster than the one before until they are refined.
-
-    Each further way to save memory is searched only if the best plan so far is short of what it saves.
+    One search is not exhaustive, so more devices could lead it to a worse plan. Subsets of the devices are therefore
+    searched too, each just as if the others were not there, unless a bound shows that they cannot be faster.
     """
-    best: Forecast | None = None
-
-    def attempt(layouts: Layouts, allowances: Sequence[Allowance], effort: float, gain: float) -> list[Plan]:
-        return _search(
-            costs, bindings, layouts, allowances, effort, gain * best.seconds_per_update if best else math.inf
-        )
-
-    def kept(plans: list[Plan]) -> Iterator[Plan]:
-        nonlocal best
-        for forecast in (predict(plan, costs) for plan in plans):
-            if forecast.fits:
-                best = forecast
-                yield forecast.plan
-
-    may_chunk = costs.workload.mlp_chunk and bindings.recompute != "none"
-    every_layouts = [Layouts(costs), *([Layouts(costs, costs.workload.mlp_chunk)] if may_chunk else [])]
-    for layouts in every_layouts:
-        if bindings.offload in ("auto", "none") and _is_cramped(best):
-            yield from kept(attempt(layouts, (), effort, _WORTHWHILE_GAIN))
-        if bindings.offload == "none" or not _is_cramped(best):
-            continue
-        hopeful, *safe = ram_allowances(costs)
-        found = (
-            attempt(layouts, hopeful, effort / 2 if best else effort, _WORTHWHILE_GAIN)
-            if any(map(any, hopeful))
-            else []
-        )
-        if not found or not predict(found[-1], costs).host_shortfall:
-            yield from kept(found)
-            continue
-        before = best
-        for allowances in safe:
-            yield from kept(attempt(layouts, allowances, effort / 2, _WORTHWHILE_GAIN if best is before else 1.0))
-    for weights_too in (False, True) if costs.profile.disks and bindings.offload != "none" else ():
-        for layouts in every_layouts if _is_short_of_ram(best) else ():
-            for allowances in disk_allowances(costs, weights_too):
-                gain = _WORTHWHILE_GAIN if best and best.plan.uses_disk and not weights_too else _WORTH_THE_WEAR
-                yield from kept(attempt(layouts, allowances, effort / 2, gain))
-
-
-def _search(
-    costs: Costs, bindings: Bindings, layouts: Layouts, allowances: Sequence[Allowance], effort: float, to_beat: float
-) -> list[Plan]:
-    """Returns the best single pipeline, then replicas if they are better.
-
-    A plan keeps to each rank's allowance, but those may add up to more than the machine has.
-    """
-    pipelines = PipelineSearch(costs, bindings, allowances)
-    single: list[Plan] = []
-    seconds = to_beat
-    if bindings.replicas in (None, 1):
-        device_groups = layouts.device_groups(range(len(costs.profile.devices)), bindings.tensor_parallel)
-        if found := pipelines.fastest(device_groups, costs.workload.samples, 1.0, effort, to_beat):
-            single, seconds = [Plan((found[0],))], found[1]
-    if bindings.replicas == 1:
-        return single
-    best = single
-    replicas = ReplicaSearch(costs, bindings, layouts, pipelines, effort / 12)
-    limit = pipelines.steps + (0.5 if allowances else 1.5) * effort
-    for guess, grouping in replicas.promising_groupings():
-        if math.isfinite(seconds) and (guess > seconds or pipelines.steps > limit):
+    count, runs, bindings = len(costs.profile.devices), Runs(costs.model), _within_reach(bindings, costs.workload)
+    limit = min(_SUBSET_EFFORTS * (effort or _usual_effort(count)), _MOST_STEPS)
+    if effort is None and count <= _ALWAYS_EVERY_SUBSET:
+        limit = math.inf
+    best, steps = _search_once(runs, costs, bindings, effort)
+    to_beat = predict(best, costs).seconds_per_update if best else math.inf
+    for bound, ranks in subsets(costs, bindings):
+        if bound >= to_beat or steps > limit:
             break
-        for plan in replicas.plans(grouping, seconds):
-            forecast = predict(plan, costs)
-            if forecast.fits and forecast.seconds_per_update < seconds * _WORTHWHILE_GAIN:
-                best, seconds = [*single, plan], forecast.seconds_per_update
+        plan, spent = _search_once(runs, costs.among(ranks), bindings, effort)
+        steps += spent
+        if plan and (found := predict(renumbered(plan, ranks), costs)).fits and found.seconds_per_update < to_beat:
+            best, to_beat = found.plan, found.seconds_per_update
     return best
 
 
-def _is_cramped(best: Forecast | None) -> bool:
-    """Returns whether more room might make a faster plan. It cannot if every device could hold twice its part."""
-    if best is None or any(stage.offloads for _, stage, _ in best.plan.placements()):
-        return True
-    fullest = max(rank.peak_bytes for rank in best.ranks)
-    return any(2 * (rank.peak_bytes or fullest) > rank.budget_bytes for rank in best.ranks)
+def anything_fits(runs: Runs, costs: Costs, bindings: Bindings) -> bool:
+    """Returns whether there is a plan, which `search` would then find too. It is far quicker."""
+    return _any_plan(runs, with_equal_budgets(costs), _within_reach(bindings, costs.workload))[0] is not None
 
 
-def _is_short_of_ram(best: Forecast | None) -> bool:
-    if best is None:
-        return True
-    room = sum(map(best.costs.host_room, best.costs.profile.disks))
-    return _is_cramped(best) and 2 * sum(rank.offloaded_bytes for rank in best.ranks) >= room
+def _within_reach(bindings: Bindings, workload: Workload) -> Bindings:
+    return replace(bindings, tensor_parallel=1) if workload.keeps_matrices_whole else bindings
+
+
+def _any_plan(runs: Runs, costs: Costs, bindings: Bindings) -> tuple[Plan | None, float]:
+    """Recomputes all that it may, which takes least memory and leaves least to choose. Returns the steps too."""
+    leanest = replace(bindings, recompute="all") if bindings.recompute == "auto" else bindings
+    finalists = Finalists(runs, costs, leanest, effort=0)
+    return next(finalists.ever_faster(), None), finalists.steps
+
+
+def _usual_effort(devices: int) -> float:
+    return min(4e5 * max(devices / 4, 1) ** 2, 2.5e6)
+
+
+def _search_once(runs: Runs, costs: Costs, bindings: Bindings, effort: float | None) -> tuple[Plan | None, float]:
+    """Returns a plan that depends on nothing but these arguments, and the steps that it took."""
+    effort, costs = effort or _usual_effort(len(costs.profile.devices)), with_equal_budgets(costs)
+    finalists = Finalists(runs, costs, bindings, effort)
+    plans = list(finalists.ever_faster())
+    if not plans:  # Plans that recompute less may all have offloaded more than the machine has room for.
+        plan, steps = _any_plan(runs, costs, bindings)
+        return plan, finalists.steps + steps
+    is_allowed = partial(obeys, bindings=bindings, model=costs.model)
+    climb = effort / 2 / len(plans)
+
+    def refined(plan: Plan) -> Forecast:
+        return predict(try_v_schedules(refine(plan, costs, is_allowed, climb), costs, is_allowed, climb), costs)
+
+    candidates = list(map(refined, plans))
+    fastest = candidates[0]
+    for candidate in candidates:
+        if candidate.seconds_per_update < WORTHWHILE_GAIN * fastest.seconds_per_update:
+            fastest = candidate
+    best = most_frugal(fastest, candidates)
+    for _ in range(_MOST_FRUGAL_SEARCHES):
+        plan = finalists.within_ram(worthwhile_offload(best), fastest.seconds_per_update / FRUGAL_SPEED)
+        if plan is None:
+            break
+        candidates.append(refined(plan))
+        best, before = most_frugal(fastest, candidates), best
+        if best is before:
+            break
+    return best.plan, finalists.steps + 2 * climb * len(candidates)
 
 
 def check_bindings(bindings: Bindings, workload: Workload, devices: int) -> None:
