@@ -18,6 +18,8 @@ from mpipe.planner.search.runs import Runs
 WORTHWHILE_GAIN = 0.99
 # The disk wears out, so a plan that fits without it, or with less of it, must be clearly slower.
 _WORTH_THE_WEAR = 0.9
+# A step of a search with offload takes about as long as so many of one without.
+_OFFLOAD_STEP = 2
 
 
 class Finalists:
@@ -105,7 +107,7 @@ class Finalists:
                 forecast = predict(plan, costs)
                 if forecast.fits and forecast.seconds_per_update < seconds * WORTHWHILE_GAIN:
                     best, seconds = [*single, plan], forecast.seconds_per_update
-        self.steps += pipelines.steps
+        self.steps += pipelines.steps * (_OFFLOAD_STEP if allowances else 1)
         return best
 
 

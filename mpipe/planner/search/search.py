@@ -11,6 +11,7 @@ from mpipe.planner.cost.costs import Costs
 from mpipe.planner.cost.predict import Forecast, predict
 from mpipe.planner.cost.workload import Workload
 from mpipe.planner.plan import Plan
+from mpipe.planner.routes import Ranks
 from mpipe.planner.search.finalists import WORTHWHILE_GAIN, Finalists
 from mpipe.planner.search.frugality import FRUGAL_SPEED, most_frugal, worthwhile_offload
 from mpipe.planner.search.likeness import with_equal_budgets
@@ -21,30 +22,53 @@ from mpipe.planner.search.subsets import renumbered, subsets
 
 # Up to this many devices, no subset is skipped for lack of effort.
 _ALWAYS_EVERY_SUBSET = 3
-# No further subset is begun after so many times one search's effort, or so many steps.
-_SUBSET_EFFORTS, _MOST_STEPS = 25, 1e7
+# All searches together keep to so many times one's effort, and to so many steps. The quick ones leave some over.
+_EFFORTS_IN_ALL, _MOST_STEPS, _QUICK_SHARE = 50, 1.9e7, 0.75
+_QUICK_EFFORT = 1e5
 _MOST_FRUGAL_SEARCHES = 3
+# A climb's steps take longer on a model with more units than this.
+_USUAL_UNITS = 250
 
 
 def search(costs: Costs, bindings: Bindings, effort: float | None = None) -> Plan | None:
-    """Returns None if nothing fits. `effort` limits the work, in steps of about a microsecond.
+    """Returns None if nothing fits. `effort` limits the work of each search, in steps of about a microsecond.
 
-    One search is not exhaustive, so more devices could lead it to a worse plan. Subsets of the devices are therefore
-    searched too, each just as if the others were not there, unless a bound shows that they cannot be faster.
+    One search is not exhaustive, so more devices could lead it to a worse plan. Each subset of the devices is therefore
+    searched as if the others were not there, unless a bound shows that it cannot be faster. Where there may be too
+    many for that, all get a quick search for a plain pipeline first, and the fastest of those are taken first.
     """
     count, runs, bindings = len(costs.profile.devices), Runs(costs.model), _within_reach(bindings, costs.workload)
-    limit = min(_SUBSET_EFFORTS * (effort or _usual_effort(count)), _MOST_STEPS)
-    if effort is None and count <= _ALWAYS_EVERY_SUBSET:
-        limit = math.inf
-    best, steps = _search_once(runs, costs, bindings, effort)
-    to_beat = predict(best, costs).seconds_per_update if best else math.inf
-    for bound, ranks in subsets(costs, bindings):
-        if bound >= to_beat or steps > limit:
-            break
-        plan, spent = _search_once(runs, costs.among(ranks), bindings, effort)
+    plain = replace(bindings, tensor_parallel=bindings.tensor_parallel or 1, replicas=bindings.replicas or 1)
+    best, to_beat, steps = None, math.inf, 0.0
+
+    def effort_for(devices: int) -> float:
+        return effort or min(4e5 * max(devices / 4, 1) ** 2, 2.5e6)
+
+    def seconds_among(ranks: Ranks, bindings: Bindings, effort: float) -> float:
+        nonlocal best, to_beat, steps
+        plan, spent = _search_once(runs, costs.among(ranks) if len(ranks) < count else costs, bindings, effort)
         steps += spent
-        if plan and (found := predict(renumbered(plan, ranks), costs)).fits and found.seconds_per_update < to_beat:
+        if plan is None or not (found := predict(renumbered(plan, ranks), costs)).fits:
+            return math.inf
+        if found.seconds_per_update < to_beat:
             best, to_beat = found.plan, found.seconds_per_update
+        return found.seconds_per_update
+
+    seconds_among(tuple(range(count)), bindings, effort_for(count))
+    steps_per_effort, is_few = steps / effort_for(count), count <= _ALWAYS_EVERY_SUBSET
+    limit = math.inf if is_few else min(_EFFORTS_IN_ALL * effort_for(count), _MOST_STEPS)
+    promising = []
+    for bound, ranks in subsets(costs, bindings):
+        if bound >= to_beat or steps > _QUICK_SHARE * limit:
+            break
+        if not is_few:
+            promising.append((seconds_among(ranks, plain, min(effort or math.inf, _QUICK_EFFORT)), bound, ranks))
+        elif len(ranks) < count:
+            seconds_among(ranks, bindings, effort_for(len(ranks)))
+    for _, bound, ranks in sorted(promising):
+        own = effort_for(len(ranks))
+        if len(ranks) < count and bound < to_beat and steps + steps_per_effort * own <= limit:
+            seconds_among(ranks, bindings, own)
     return best
 
 
@@ -64,13 +88,9 @@ def _any_plan(runs: Runs, costs: Costs, bindings: Bindings) -> tuple[Plan | None
     return next(finalists.ever_faster(), None), finalists.steps
 
 
-def _usual_effort(devices: int) -> float:
-    return min(4e5 * max(devices / 4, 1) ** 2, 2.5e6)
-
-
-def _search_once(runs: Runs, costs: Costs, bindings: Bindings, effort: float | None) -> tuple[Plan | None, float]:
+def _search_once(runs: Runs, costs: Costs, bindings: Bindings, effort: float) -> tuple[Plan | None, float]:
     """Returns a plan that depends on nothing but these arguments, and the steps that it took."""
-    effort, costs = effort or _usual_effort(len(costs.profile.devices)), with_equal_budgets(costs)
+    costs = with_equal_budgets(costs)
     finalists = Finalists(runs, costs, bindings, effort)
     plans = list(finalists.ever_faster())
     if not plans:  # Plans that recompute less may all have offloaded more than the machine has room for.
@@ -96,7 +116,7 @@ def _search_once(runs: Runs, costs: Costs, bindings: Bindings, effort: float | N
         best, before = most_frugal(fastest, candidates), best
         if best is before:
             break
-    return best.plan, finalists.steps + 2 * climb * len(candidates)
+    return best.plan, finalists.steps + 2 * climb * len(candidates) * max(len(runs.units) / _USUAL_UNITS, 1)
 
 
 def check_bindings(bindings: Bindings, workload: Workload, devices: int) -> None:

@@ -1,7 +1,7 @@
 """The subsets of the devices that might have a faster plan than all of them were found to have."""
 
 import heapq
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from mpipe.planner.cost.costs import Costs
@@ -13,25 +13,22 @@ from mpipe.planner.search.pipeline import Bindings
 
 
 def subsets(costs: Costs, bindings: Bindings) -> Iterator[tuple[float, Ranks]]:
-    """Yields each after a bound on its seconds, which also holds for all that are yet to come.
+    """Yields all the ranks and then ever fewer, each after a bound on its seconds that holds for those to come too.
 
     Of equal cards on one machine, the last are the ones that are left out.
     """
     kinds = [(each.machine, device_likeness(each)) for each in with_equal_budgets(costs).profile.devices]
     bound = LeastSeconds(costs, may_offload=bindings.offload != "none")
-    ranks: Ranks = tuple(range(len(kinds)))
-    waiting: list[tuple[float, Ranks]] = []
-    seen = set[Ranks]()
-    while True:
-        last: dict[Hashable, int] = {kinds[rank]: rank for rank in ranks}
+    everything = tuple(range(len(kinds)))
+    waiting, seen = [(bound(everything), everything)], set[Ranks]()
+    while waiting:
+        seconds, ranks = heapq.heappop(waiting)
+        yield seconds, ranks
+        last = {kinds[rank]: rank for rank in ranks}
         for left_out in last.values() if len(ranks) > bindings.least_devices else ():
             if (fewer := tuple(rank for rank in ranks if rank != left_out)) not in seen:
                 seen.add(fewer)
                 heapq.heappush(waiting, (bound(fewer), fewer))
-        if not waiting:
-            return
-        seconds, ranks = heapq.heappop(waiting)
-        yield seconds, ranks
 
 
 def renumbered(plan: Plan, ranks: Ranks) -> Plan:
