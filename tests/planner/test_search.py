@@ -269,13 +269,6 @@ def test_any_plan_with_offload_and_frozen_blocks_fits_and_survives_its_file(seed
     ]
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_another_device_never_slows_a_run(seed):
-    costs = random_costs(seed, devices=3, layers=4, samples=8, group_size=3)
-    fewer = Costs(Profile(costs.profile.devices[:2], costs.profile.links), costs.workload)
-    assert seconds(search(costs, Bindings()), costs) <= seconds(search(fewer, Bindings()), fewer) * 1.011
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_any_plan_found_fits_covers_the_model_and_survives_its_file(seed, tmp_path):

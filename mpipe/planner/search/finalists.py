@@ -1,6 +1,7 @@
 """The plans that are worth refining: the fastest with each way to save memory."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 
 from mpipe.planner.cost.costs import Costs
@@ -20,6 +21,7 @@ WORTHWHILE_GAIN = 0.99
 _WORTH_THE_WEAR = 0.9
 # A step of a search with offload takes about as long as so many of one without.
 _OFFLOAD_STEP = 2
+_FEW = 4
 
 
 class Finalists:
@@ -27,6 +29,7 @@ class Finalists:
         """With no effort, each search ends at the first plan that fits."""
         self._runs, self._costs, self._bindings, self._effort = runs, costs, bindings, effort
         self._ranks = range(len(costs.profile.devices))
+        self._may_use_disk = bool(costs.profile.disks) and bindings.offload != "none"
         self._best: Forecast | None = None
         self._best_layouts = Layouts(costs)
         self.steps = 0.0
@@ -44,7 +47,7 @@ class Finalists:
                 yield from self._kept(layouts, self._faster(layouts, (), self._effort, WORTHWHILE_GAIN))
             if bindings.offload != "none" and _is_cramped(self._best):
                 yield from self._with_ram(layouts)
-        for weights_too in (False, True) if costs.profile.disks and bindings.offload != "none" else ():
+        for weights_too in (False, True) if self._may_use_disk else ():
             for layouts in every_layouts if _is_short_of_ram(self._best) else ():
                 for allowances in disk_allowances(costs, weights_too):
                     wears_already = self._best and self._best.plan.uses_disk and not weights_too
@@ -78,8 +81,12 @@ class Finalists:
                 yield forecast.plan
 
     def _faster(self, layouts: Layouts, allowances: Sequence[Allowance], effort: float, gain: float) -> list[Plan]:
-        to_beat = gain * self._best.seconds_per_update if self._best else math.inf
-        return self._search(layouts, allowances, effort, to_beat)
+        if self._best:
+            return self._search(layouts, allowances, effort, gain * self._best.seconds_per_update)
+        # With nothing to beat, a search goes on until it has a plan. On many devices the disk's is found far sooner.
+        disk_is_next = self._may_use_disk and not any(each.disk for each in allowances)
+        may_give_up = effort and disk_is_next and len(self._ranks) > _FEW
+        return self._search(layouts, allowances, effort, sys.float_info.max if may_give_up else math.inf)
 
     def _search(self, layouts: Layouts, allowances: Sequence[Allowance], effort: float, to_beat: float) -> list[Plan]:
         """Returns the best single pipeline, then replicas if they are better.

@@ -20,8 +20,8 @@ from mpipe.planner.search.refine import refine, try_v_schedules
 from mpipe.planner.search.runs import Runs
 from mpipe.planner.search.subsets import renumbered, subsets
 
-# Up to this many devices, no subset is skipped for lack of effort.
-_ALWAYS_EVERY_SUBSET = 3
+# Up to the first number of devices, no subset is skipped for lack of effort. Beyond the second, too few could be tried.
+_ALWAYS_EVERY_SUBSET, _MOST_WITH_SUBSETS = 3, 16
 # All searches together keep to so many times one's effort, and to so many steps. The quick ones leave some over.
 _EFFORTS_IN_ALL, _MOST_STEPS, _QUICK_SHARE = 50, 1.9e7, 0.75
 _QUICK_EFFORT = 1e5
@@ -58,7 +58,7 @@ def search(costs: Costs, bindings: Bindings, effort: float | None = None) -> Pla
     steps_per_effort, is_few = steps / effort_for(count), count <= _ALWAYS_EVERY_SUBSET
     limit = math.inf if is_few else min(_EFFORTS_IN_ALL * effort_for(count), _MOST_STEPS)
     promising = []
-    for bound, ranks in subsets(costs, bindings):
+    for bound, ranks in subsets(costs, bindings) if count <= _MOST_WITH_SUBSETS else ():
         if bound >= to_beat or steps > _QUICK_SHARE * limit:
             break
         if not is_few:
