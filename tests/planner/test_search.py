@@ -148,7 +148,8 @@ def test_every_v_that_is_tried_survives_its_file(tmp_path):
         devices, frozen = draw.choice([2, 3, 4]), draw.choice([None, None, 2])
         plain = random_costs(seed, devices, 6, 16, group_size=2, room=(1.0, 5.0), host=(5, 5), train_layers=frozen)
         costs, architecture = with_deferrals(plain), plain.workload.model
-        bound = [{}, {"stages": devices}, {"tensor_parallel": 2}, {"stages": 2, "offload": "optimizer"}][seed % 4]
+        pairs = {"tensor_parallel": 2, "stages": devices // 2}
+        bound = [{}, {"stages": devices}, pairs, {"stages": 2, "offload": "optimizer"}][seed % 4]
         found = search(costs, Bindings(**bound), effort=5e4)
         assert predict(found, costs).fits
         assert obeys(found, Bindings(**bound), architecture)

@@ -21,7 +21,8 @@ WORTHWHILE_GAIN = 0.99
 _WORTH_THE_WEAR = 0.9
 # A step of a search with offload takes about as long as so many of one without.
 _OFFLOAD_STEP = 2
-_FEW = 4
+# A search with less effort than this may not have come to the few plans that fit.
+_ENOUGH_TO_GIVE_UP = 5e5
 
 
 class Finalists:
@@ -85,7 +86,7 @@ class Finalists:
             return self._search(layouts, allowances, effort, gain * self._best.seconds_per_update)
         # With nothing to beat, a search goes on until it has a plan. On many devices the disk's is found far sooner.
         disk_is_next = self._may_use_disk and not any(each.disk for each in allowances)
-        may_give_up = effort and disk_is_next and len(self._ranks) > _FEW
+        may_give_up = disk_is_next and effort >= _ENOUGH_TO_GIVE_UP
         return self._search(layouts, allowances, effort, sys.float_info.max if may_give_up else math.inf)
 
     def _search(self, layouts: Layouts, allowances: Sequence[Allowance], effort: float, to_beat: float) -> list[Plan]:

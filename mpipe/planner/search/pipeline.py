@@ -136,12 +136,13 @@ class PipelineSearch:
             if option.layout not in orders:
                 orders[option.layout] = Orders(layouts[option.layout], costs, self._bindings.stages)
             search, roots = begin(option.layout, option.template)
-            if not roots and option.layout not in checked:
-                checked.add(option.layout)
-                # The smallest micro-batches take least memory, so where they do not fit, no others need be tried.
-                leanest = replace(template, micro_batch_size=shapes[0][0], group_size=shapes[0][1])
-                if shapes[0] == (1, 1) and (leanest == option.template or not begin(option.layout, leanest)[1]):
+            if not roots and shapes[0] == (1, 1) and option.layout not in checked:
+                # Single samples take least memory, so where they do not fit, no other micro-batches need be tried.
+                leanest, before = replace(template, micro_batch_size=1, group_size=1), self.steps
+                if leanest == option.template or not begin(option.layout, leanest)[1]:
                     too_small.add(option.layout)
+                checked.add(option.layout)
+                limit += self.steps - before
             # A lone stage has no transfers to overlap.
             dive(search, [root for root in roots if len(root.remaining) > 1 or not option.template.overlap])
         while waiting and waiting[0][0] < cutoff and self.steps < limit:
