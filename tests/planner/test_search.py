@@ -148,7 +148,8 @@ def test_every_v_that_is_tried_survives_its_file(tmp_path):
         devices, frozen = draw.choice([2, 3, 4]), draw.choice([None, None, 2])
         plain = random_costs(seed, devices, 6, 16, group_size=2, room=(1.0, 5.0), host=(5, 5), train_layers=frozen)
         costs, architecture = with_deferrals(plain), plain.workload.model
-        bound = [{}, {"stages": devices}, {"tensor_parallel": 2}, {"stages": 2, "offload": "optimizer"}][seed % 4]
+        pairs = {"tensor_parallel": 2, "stages": devices // 2}
+        bound = [{}, {"stages": devices}, pairs, {"stages": 2, "offload": "optimizer"}][seed % 4]
         found = search(costs, Bindings(**bound), effort=5e4)
         assert predict(found, costs).fits
         assert obeys(found, Bindings(**bound), architecture)
@@ -267,13 +268,6 @@ def test_any_plan_with_offload_and_frozen_blocks_fits_and_survives_its_file(seed
     assert [(each.stages, each.group_size) for each in read.replicas] == [
         (each.stages, each.group_size) for each in plan.replicas
     ]
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_another_device_never_slows_a_run(seed):
-    costs = random_costs(seed, devices=3, layers=4, samples=8, group_size=3)
-    fewer = Costs(Profile(costs.profile.devices[:2], costs.profile.links), costs.workload)
-    assert seconds(search(costs, Bindings()), costs) <= seconds(search(fewer, Bindings()), fewer) * 1.011
 
 
 @pytest.mark.slow

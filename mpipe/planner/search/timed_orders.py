@@ -42,7 +42,7 @@ def try_timed_orders(plan: Plan, costs: Costs, is_allowed: Callable[[Plan], bool
     """Keeps `plan` unless one is clearly faster. An order suits only its times, so it must outweigh their scatter."""
     (replica, *others), samples = plan.replicas, costs.workload.samples
     seconds = update_seconds(plan, samples, costs)
-    if others or not (costs.model.learns and costs.model.is_static) or seconds < LEAST_TELLING_SECONDS:
+    if others or not (effort and costs.model.learns and costs.model.is_static) or seconds < LEAST_TELLING_SECONDS:
         return plan
     search, allowed = _Search(costs, effort), (each for each in _starts(replica, costs) if is_allowed(Plan((each,))))
     starts = sorted(filter(None, map(search.timed, allowed)), key=lambda each: each[:2])
