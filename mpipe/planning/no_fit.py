@@ -41,7 +41,7 @@ def explain_no_fit(job: Job, outline: Profile, traits: Sequence[Traits]) -> tupl
         fresh = [tuple(words) for words in candidates if words and not any(_asks_more(words, s) for s in suggestions)]
         # The last is the most frugal, so none between can fit unless it does.
         if fresh and len(suggestions) < _MOST_SUGGESTIONS and (fits(fresh[0]) or fits(fresh[-1])):
-            suggestions.append(list(next(filter(fits, fresh))))
+            suggestions.append(next(list(words) for words in fresh if fits(words)))
     if not suggestions:
         return f"{message} It takes more or larger devices, more RAM, or a smaller model.", []
     lines = "".join(f"\n  {' '.join(words)}" for words in suggestions)

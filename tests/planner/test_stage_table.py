@@ -78,7 +78,7 @@ def test_whatever_the_table_recomputes_and_offloads_fits_the_simulator(offloads)
 @pytest.mark.slow
 def test_what_the_table_puts_on_the_disk_and_the_inputs_that_it_offloads_keep_to_the_allowance():
     seen = Counter()
-    for seed in range(80):
+    for seed in range(120):
         draw = random.Random(seed)
         costs = with_disk(long_costs(seed, 2, 3, 8, room=(0.3, 1.5), train_layers=draw.choice([None, 2])), 2**40)
         state, chunk = sum(costs.workload.state_bytes("fp32")), draw.choice([None, costs.workload.mlp_chunk])
