@@ -63,7 +63,11 @@ def hardware(request):
 
 
 @pytest.fixture
-def straight_pipelines(monkeypatch):
+def without_timed_orders(monkeypatch):
+    monkeypatch.setattr("mpipe.planner.search.search.try_timed_orders", lambda plan, *_: plan)
+
+
+@pytest.fixture
+def straight_pipelines(monkeypatch, without_timed_orders):
     """The search tries only 1F1B in a line, for comparing it with brute force over the other plans."""
-    for name in ("try_v_schedules", "try_timed_orders"):
-        monkeypatch.setattr(f"mpipe.planner.search.search.{name}", lambda plan, *_: plan)
+    monkeypatch.setattr("mpipe.planner.search.search.try_v_schedules", lambda plan, *_: plan)

@@ -6,6 +6,7 @@ wait for. As on a card, the host runs ahead of the streams. Nothing sleeps, so t
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import count, groupby
 from typing import NamedTuple
@@ -93,7 +94,7 @@ class PacedDevice(CpuDevice):
     def join(self) -> None:
         self.compute_after(self._beside)
 
-    def in_background(self, work: Callable[[], None]) -> None:
+    def in_background(self, work: Callable[[], None]) -> Future[None]:
         started, queued = self._thread.latest, self.mark_time()
 
         def on_its_own_stream() -> None:
@@ -102,7 +103,7 @@ class PacedDevice(CpuDevice):
             self.wait_for_copies(started)
             work()
 
-        super().in_background(on_its_own_stream)
+        return super().in_background(on_its_own_stream)
 
     def mark_time(self) -> int:
         return self.add(Task((self._computed, self._thread.latest)))

@@ -3,6 +3,7 @@
 import mmap
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from itertools import pairwise
 
@@ -94,6 +95,7 @@ class CudaDevice(Device):
 
         def unpin(address: int, _keep_mapped: mmap.mmap) -> None:
             self._copy_stream.synchronize()
+            self._background_stream.synchronize()
             runtime.cudaHostUnregister(address)
 
         weakref.finalize(tensor.untyped_storage(), unpin, tensor.data_ptr(), pages).atexit = False
@@ -116,14 +118,14 @@ class CudaDevice(Device):
     def join(self) -> None:
         torch.cuda.current_stream(self.torch_device).wait_stream(self._side_stream)
 
-    def in_background(self, work: Callable[[], None]) -> None:
+    def in_background(self, work: Callable[[], None]) -> Future[None]:
         def on_its_stream() -> None:
             self.bind_thread()
             with torch.cuda.stream(self._background_stream):
                 work()
 
         self._background_stream.wait_stream(torch.cuda.current_stream(self.torch_device))
-        super().in_background(on_its_stream)
+        return super().in_background(on_its_stream)
 
     def compute_after(self, event: torch.cuda.Event) -> None:
         torch.cuda.current_stream(self.torch_device).wait_event(event)

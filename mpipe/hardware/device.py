@@ -3,7 +3,7 @@
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol
@@ -127,9 +127,9 @@ class Device(ABC):
     def join(self) -> None:  # noqa: B027
         """Makes the device's further work wait for what was queued beside its compute."""
 
-    def in_background(self, work: Callable[[], None]) -> None:
+    def in_background(self, work: Callable[[], None]) -> Future[None]:
         """Runs work on another thread. Its copies follow the device's work queued so far, and none that comes later."""
-        self._background.submit(work)
+        return self._background.submit(work)
 
     @cached_property
     def _background(self) -> ThreadPoolExecutor:

@@ -133,6 +133,11 @@ class Replica:
         """Returns the number of groups, which the schedule moves as it would single micro-batches."""
         return math.ceil(self.micro_batches(samples) / self.group_size)
 
+    def last_group(self, samples: int) -> float:
+        """Returns how full the last group is."""
+        size = self.micro_batch_size * self.group_size
+        return (samples % size or size) / size
+
 
 @dataclass(frozen=True)
 class Plan:

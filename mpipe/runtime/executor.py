@@ -66,7 +66,8 @@ class Executor:
         self._on_result: Callable[[Tensor], object] = id
         self._training, self._abandoned, self._doing, self._step = False, False, "", Step(0, 0.0, 1.0, 0)
         self._origin, self._marks = device.mark_time(), list[tuple[Action, _Interval, list[_Interval]]]()
-        self.squared_gradient_norm, self._is_last_backward = 0.0, False
+        self._sends_gradients, self._stalls = False, list[_Interval]()
+        self.squared_gradient_norm = 0.0
         self.failures: list[tuple[Exception, str]] | None = None
         """If set, an error in a pass goes here, with what the rank was doing, and the run stops as for a signal."""
 
@@ -158,7 +159,7 @@ class Executor:
         op, stage, index = action
         group, runner, ranks = self._groups[index], self._runners[stage], self._tensor_parallel_ranks
         self._doing = f"the {op.name.lower()} pass"
-        self._is_last_backward = op is Op.BACKWARD and index == len(self._groups) - 1
+        self._sends_gradients = self._replica.overlap_reduction and (op, index) == (Op.BACKWARD, len(self._groups) - 1)
         source = {Op.FORWARD: stage - 1, Op.BACKWARD: stage + 1}.get(op, stage)
         arriving = self._arriving.pop((source, stage, index), [])
         for state in group[: len(arriving)]:
@@ -172,7 +173,7 @@ class Executor:
             self._abandoned = self._transport.any(stop, ranks) if len(ranks) > 1 else stop
         if not self._abandoned:
             self._pending.take_stalls()
-            start = self._device.mark_time()
+            start, self._stalls = self._device.mark_time(), []
             with self._abandoning_on_error(), suppress(_Abandon):
                 if op is Op.FORWARD:
                     runner.forward(group, self._training)
@@ -180,11 +181,12 @@ class Executor:
                     runner.backward(group, defers=self._schedule.deferred[stage] > 0)
                 else:
                     runner.weight_gradients(group)
-            self._marks.append((action, (start, self._device.mark_time()), self._pending.take_stalls()))
+            self._stalls += self._pending.take_stalls()
+            self._marks.append((action, (start, self._device.mark_time()), self._stalls))
         if self._abandoned:
             for state in chain.from_iterable(self._groups):  # The transfers that remain may need the room.
                 state.forget()
-            if self._is_last_backward:
+            if self._sends_gradients:
                 self._reduction.reduce_early(unit.name for unit in runner.backward_units)
         elif op is Op.FORWARD and stage == len(self._replica.stages) - 1:
             for state in group:
@@ -212,8 +214,10 @@ class Executor:
         self._pending.wait_for_unit(unit)
         with self._prefetcher.visiting(unit):
             yield
-        if self._is_last_backward:
-            self._reduction.reduce_early([unit.name])
+        if self._sends_gradients:
+            start = self._device.mark_time()
+            self._reduction.reduce_early([unit.name])  # Without NCCL, this waits for the other replicas.
+            self._stalls.append((start, self._device.mark_time()))
         self._after_unit()
 
     def _after_unit(self) -> None:

@@ -1,8 +1,10 @@
 """Moves a run onto another plan through a checkpoint, as a restart would."""
 
 import time
+from typing import NoReturn
 
 from mpipe.checkpoint.slices import StoredCheckpoint
+from mpipe.distributed.link_check import LinkError
 from mpipe.errors import SharedError
 from mpipe.jobs.adapting import resumed_weights
 from mpipe.jobs.job import Job
@@ -71,22 +73,31 @@ class Mover:
                 return planned
             else:
                 obstacle = "It ran out of memory in its rehearsal."
+        except LinkError as error:
+            self._give_up(error, stored)
         except SharedError as error:
             obstacle = str(error)
         self._warn(obstacle)
         self._placement.free()
         try:
-            if self._load(planned := examine_plan(replanner.plan, job, worker.devices, replanner.correct), stored):
+            planned = examine_plan(replanner.plan, job, worker.devices, replanner.correct)
+            if planned.fits and self._load(planned, stored):
                 return planned
             planned, engine = fit_engine(worker, job, self._logger.note)
             self._placement.take(engine)
             self._fill(stored)
         except SharedError as error:
-            if job.recipe.settings.checkpoint.no_save:
-                self._saver.remove_temporary()
-                raise
-            raise SharedError(f"{error} Update {stored.manifest.update} is saved, and the run resumes there.") from None
+            self._give_up(error, stored)
         return predict(planned.plan, replanner.correct(planned.costs))
+
+    def _give_up(self, error: SharedError, stored: StoredCheckpoint) -> NoReturn:
+        """Lets a bad link restart the workers with safer settings, unless they would then begin all over again."""
+        if self._job.recipe.settings.checkpoint.no_save:
+            self._saver.remove_temporary()
+            raise SharedError(str(error)) from None
+        if isinstance(error, LinkError):
+            raise error
+        raise SharedError(f"{error} Update {stored.manifest.update} is saved, and the run resumes there.") from None
 
     def _load(self, planned: Forecast, stored: StoredCheckpoint) -> bool:
         """Returns False if a rank ran out of memory."""

@@ -71,6 +71,11 @@ def test_gradients_travel_during_the_last_backward_pass_if_the_plan_says_so(runs
     assert transfers_before_the_passes_end("replicas") == 0 < transfers_before_the_passes_end("replicas_that_overlap")
 
 
+def test_the_planner_overlaps_the_reduction_of_replicas_on_cards():
+    planned = Case("", "gpt2", "rtx-3090,rtx-3060", ("replicas=2",)).planned(16)
+    assert all(replica.overlap_reduction for replica in planned.plan.replicas)
+
+
 def test_waiting_for_the_step_does_not_count_as_busy(runs):
     planned, update = runs["optimizer_offloaded"]
     assert update.spans[0][0].waited > 0

@@ -11,9 +11,9 @@ from mpipe.planner.cost.simulate import Moment, StageBytes, StageTimes, replay_b
 from mpipe.planner.order import check_order
 from mpipe.planner.plan_file import read_plan, to_yaml
 from mpipe.planner.schedule import PASSES, UPDATE, Op, Schedule
-from mpipe.planner.search import search as searching
 from mpipe.planner.search.list_schedule import StageRoom, list_schedule
 from mpipe.planner.search.pipeline import Bindings
+from mpipe.planner.search.search import search
 from mpipe.planner.search.timed_orders import try_timed_orders
 from tests.support.plans import rank, units, write_plan
 from tests.support.profiles import random_costs, with_deferrals
@@ -91,14 +91,15 @@ def test_a_plan_whose_order_would_lose_a_pass_or_hang_is_refused(tmp_path, order
         read_plan(tmp_path / "plan.yaml", random_costs(0, 2, 2, 4).model, 2)
 
 
-def test_an_order_is_chosen_only_where_it_is_faster_and_fits_and_it_survives_a_plan_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(searching, "try_timed_orders", lambda plan, *_: plan)
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_timed_orders")
+def test_an_order_is_chosen_only_where_it_is_faster_and_fits_and_it_survives_a_plan_file(tmp_path):
     chosen = 0
     for seed in range(16):
         costs = with_deferrals(
             random_costs(seed, 2 + seed % 2, 6, 8, room=(2, 8), train_layers=[None, 4][seed % 4 > 2])
         )
-        plain = predict(searching.search(costs, Bindings(replicas=1), 1e5), costs)
+        plain = predict(search(costs, Bindings(replicas=1), 1e5), costs)
         timed = predict(try_timed_orders(plain.plan, costs, lambda _: True, 3e5), costs)
         assert timed.fits and (timed.plan == plain.plan or timed.seconds_per_update < 0.99 * plain.seconds_per_update)
         (tmp_path / "plan.yaml").write_text(to_yaml(timed))

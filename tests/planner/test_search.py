@@ -88,6 +88,7 @@ def _features(plan, devices):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_timed_orders")
 def test_weight_gradients_are_deferred_where_that_is_faster_and_fits():
     gains = []
     for seed in range(30):
@@ -116,6 +117,7 @@ def every_v(costs):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_timed_orders")
 def test_the_search_is_nearly_as_fast_as_the_best_v():
     ratios, folded = [], 0
     for seed in range(10):

@@ -235,7 +235,7 @@ def late_copies(rank, stop):
                     destination.copy_(source)
 
     def late(device, work, real=CpuDevice.in_background):
-        real(device, lambda: (time.sleep(0.3), work()))
+        return real(device, lambda: (time.sleep(0.3), work()))
 
     waits = {"compute_after": wait, "wait_for_copies": wait}
     with mock.patch.multiple(CpuDevice, start_copies=start, in_background=late, **waits):

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from mpipe.distributed.link_check import LinkError
 from mpipe.hardware.cpu import CpuDevice
 from mpipe.hardware.meter import on_host
 from mpipe.measure import live
@@ -23,7 +24,7 @@ from mpipe.planning import choice
 from mpipe.report import display
 from mpipe.runtime.engine import Engine
 from mpipe.runtime.stage import StageRunner
-from mpipe.training import run_folder
+from mpipe.training import moving, run_folder
 from mpipe.training.moving import Mover
 from mpipe.training.placement import Placement
 from mpipe.training.run_logger import RunLogger
@@ -97,6 +98,13 @@ def touring(rank, stop, plan_files, *other_faults):
             stack.enter_context((fault if callable(fault) else getattr(faults, fault))(rank, stop, *arguments))
         stack.enter_context(_checked())
         yield
+
+
+def bad_new_link(rank, stop):
+    def broken(real, *_):
+        raise LinkError((0, 1), "corrupts what is sent", over_nccl=True)
+
+    return _wrapped(True, (moving, "confirm_plan", broken))
 
 
 def _whole_state(world, engine):

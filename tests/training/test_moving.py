@@ -72,6 +72,7 @@ def runs(tmp_path_factory):
     one_move = ["stages", "other_stages"]
     for name, (fault, _) in OBSTACLES.items():
         cases[name] = tour([*short, "max_update=3"], one_move, fault)
+    cases["bad_link"] = tour(short, one_move, (moves.bad_new_link,))
     cases["signalled"] = tour(short, one_move, (moves.signalled, 1))
     cases["after_signal"] = Case([*short, f"save_dir={folder / 'signalled'}"])
     cases["copied"] = tour([*short, "max_update=2"], one_move, (moves.copied, folder / "copied", folder / "after_kill"))
@@ -129,6 +130,11 @@ def test_a_worker_at_half_speed_loses_units_and_the_losses_stay(runs):
     assert learns_the_same(run, runs["steady"], 20)
     assert kept(run) == [20]
     assert nccl_rules.check(run.calls)
+
+
+@pytest.mark.slow
+def test_a_new_link_that_fails_its_check_ends_the_workers_with_the_run_saved(runs):
+    assert "corrupts what is sent" in runs["bad_link"].error and kept(runs["bad_link"]) == [1]
 
 
 @pytest.mark.slow

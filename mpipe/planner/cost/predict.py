@@ -128,6 +128,8 @@ def _forecast(
     total, transient = Moment(budget, budget)  # This stands if some unit cannot run.
     if len(sizes) == len(own):
         total, transient = replay_bytes(schedule, sizes, replica.groups(some), footprint.update_bytes)
+    if replica.order and schedule.frozen_stages:  # In validation, every stage may hold its messages at once.
+        total += sum(each.sent_output + each.arriving_input for each in sizes.values())
     if replica.overlap_reduction:  # The bucket is taken during the last backward pass.
         bucket = footprint.update_bytes[Op.REDUCE_GRADIENTS]
         total, transient = total + bucket, transient + bucket
@@ -184,7 +186,7 @@ def _hide_reduction(
                     costs.unit_state(stage.shards, shard, first, 1.0).held_parameters, sum(footprint.shared.values())
                 )
                 early = seconds[shard.rank] * (1 - late / max(footprint.exchanged, 1))
-                hidden[shard.rank] = min(early, own.backward * _groups(replica, samples)[1])
+                hidden[shard.rank] = min(early, own.backward * replica.last_group(samples))
     for resource in seconds if not any(devices[rank].is_cpu for rank in hidden) else ():
         seconds[resource] -= hidden[resource] if isinstance(resource, int) else min(hidden.values())
 
@@ -209,13 +211,9 @@ def _replica_seconds(replica: Replica, samples: int, times: tuple[StageTimes, ..
     first, *others = times
     if not (others or first.fetch_for_forward or first.fetch_for_backward or first.first_forward_end):
         return first.busy * samples / (replica.micro_batch_size * replica.group_size)
-    return pipeline_seconds(Schedule.of(replica, costs.model), times, *_groups(replica, samples))
-
-
-def _groups(replica: Replica, samples: int) -> tuple[int, float]:
-    """Returns the number of groups, and how full the last one is."""
-    size = replica.micro_batch_size * replica.group_size
-    return replica.groups(samples), (samples % size or size) / size
+    return pipeline_seconds(
+        Schedule.of(replica, costs.model), times, replica.groups(samples), replica.last_group(samples)
+    )
 
 
 def predicted_spans(plan: Plan, costs: Costs) -> list[list[Span]]:
@@ -223,7 +221,7 @@ def predicted_spans(plan: Plan, costs: Costs) -> list[list[Span]]:
     by_rank: list[list[Span]] = [[] for _ in costs.profile.devices]
     stages = update_times(plan, footprints(plan, costs), costs).stages
     for replica, samples, times in zip(plan.replicas, plan.split(costs.workload.samples), stages):
-        (groups, last), spans = _groups(replica, samples), list[Span]()
+        groups, last, spans = replica.groups(samples), replica.last_group(samples), list[Span]()
         replay_seconds(Schedule.of(replica, costs.model), times, groups, spans, last)
         for span in spans:
             for rank in replica.stages[span.stage].ranks:

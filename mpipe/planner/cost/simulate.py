@@ -81,7 +81,7 @@ class Span(NamedTuple):
     start: float
     stop: float
     waited: float = 0.0
-    """So many of its seconds went on waiting for the host to update a weight."""
+    """So many of its seconds went on waiting for the host to update a weight, or for another replica."""
 
 
 def busy_seconds(spans: Sequence[Span]) -> float:

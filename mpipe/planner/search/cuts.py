@@ -108,6 +108,8 @@ class CutSearch:
         self._groups = template.groups(template.samples)
         layout = [shards for members in orders.classes for shards in members[:2]]
         size = self._group_samples = template.micro_batch_size * template.group_size
+        # The last group may be short, and then so is the pipeline's draining.
+        self._last = template.last_group(template.samples)
         narrowest = min((unit.input for unit in runs.units[1:]), default=Boundary())
         sends = (costs.send_seconds(a, b, size, narrowest) for a, b in permutations(layout, 2))
         self._least_send = min(sends, default=0.0)
@@ -132,8 +134,9 @@ class CutSearch:
                 ends, cut = (branch.placed[-1].shards, shards), self._runs.units[start].input
                 arrival += sum(self._costs.send_seconds(a, b, size, cut) for a, b in permutations(ends))
             seconds = table.seconds[numbers]
-            longest = np.maximum(branch.longest, arrival + self._own_work(seconds, len(remaining), start > 0))
-            onward = arrival + seconds + self._return_trip(remaining) + self._rest(remaining)
+            longest = self._last * arrival + self._own_work(seconds, len(remaining), start > 0)
+            longest = np.maximum(branch.longest, longest)
+            onward = self._last * (arrival + seconds + self._return_trip(remaining)) + self._rest(remaining)
             steps = np.maximum(branch.step, table.step_seconds[numbers])
             bounds = np.maximum(longest, onward) + steps
             for stop in np.flatnonzero(bounds < cutoff).tolist():
@@ -153,8 +156,8 @@ class CutSearch:
 
     def _own_work(self, seconds: np.ndarray, later_stages: int, has_previous: bool | np.ndarray) -> np.ndarray:
         waits = 0.0 if self._template.overlap else self._least_send * (has_previous + min(later_stages, 1))
-        work = self._groups * seconds
-        work += (self._groups - 1) * waits
+        work = (self._groups - 1 + self._last) * seconds
+        work += self._last * (self._groups - 1) * waits
         return work
 
     def _return_trip(self, remaining: Remaining) -> float:
@@ -176,6 +179,8 @@ class CutSearch:
             first, last = stops[0], stops[-1] + 1
             seconds = self._table(chosen, len(later)).seconds[self._runs.number[:last, first:last]]
             own = self._own_work(seconds, len(later), np.arange(last)[:, None] > 0)
-            seconds += self._return_trip(later) + rest[first:last]
+            if self._last < 1:
+                seconds *= self._last
+            seconds += self._last * self._return_trip(later) + rest[first:last]
             np.minimum(least[:last], np.maximum(own, seconds, out=own).min(1), out=least[:last])
         return least

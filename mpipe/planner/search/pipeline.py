@@ -157,7 +157,8 @@ class PipelineSearch:
             if math.isinf(one_group := one_group * group):
                 continue
             groups = shaped.groups(template.samples)
-            bound = one_group * max(groups / speed, 1)
+            last = shaped.last_group(template.samples)
+            bound = one_group * max((groups - 1 + last) / speed, last)
             # Offload makes each try dear, so those go in order of a guess that counts the pipeline's filling.
             guess = one_group * (1 + (groups - 1) / speed) if self._allowances else bound
             yield _Option(guess, bound, index, shaped)

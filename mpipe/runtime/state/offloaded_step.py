@@ -77,17 +77,17 @@ class OffloadedStep:
             self._rule.update(load.slots, step._replace(seed=derive_seed(step.seed, index)), self._chunk)
 
         def update_all() -> None:
-            try:
-                for upload, event in zip(uploads, self._take_turns(self._loads, update)):
-                    upload.set_result(event)
-            except BaseException as error:
-                for upload in (each for each in uploads if not each.done()):
-                    upload.set_exception(error)
+            for upload, event in zip(uploads, self._take_turns(self._loads, update)):
+                upload.set_result(event)
+
+        def fail_the_rest(ended: Future[None]) -> None:
+            for upload in (each for each in uploads if not each.done()):
+                upload.set_exception(ended.exception())
 
         def wait(upload: Future[CopyEvent]) -> None:
             self._copier.wait_for_copies(upload.result())
 
-        self._device.in_background(update_all)
+        self._device.in_background(update_all).add_done_callback(fail_the_rest)
         waits = [partial(wait, upload) for upload in uploads]
         return {slot.spec.name: wait for load, wait in zip(self._loads, waits) for slot in load.slots}
 

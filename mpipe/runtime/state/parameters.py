@@ -109,9 +109,9 @@ class Parameters:
             self._disk.check()
 
     def release_disk(self) -> None:
+        with suppress(Exception):  # Nothing is kept any more, but the step must be done with its memory and the file.
+            self.pending.finish()
         if self._disk:
-            with suppress(Exception):  # Nothing is kept any more, but the step must be done with the file.
-                self.pending.finish()
             self._disk.release()
 
     def zero_gradients(self) -> None:
