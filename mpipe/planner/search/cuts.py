@@ -137,7 +137,10 @@ class CutSearch:
             longest = self._last * arrival + self._own_work(seconds, len(remaining), start > 0)
             longest = np.maximum(branch.longest, longest)
             onward = self._last * (arrival + seconds + self._return_trip(remaining)) + self._rest(remaining)
-            steps = np.maximum(branch.step, table.step_seconds[numbers])
+            steps = table.step_seconds[numbers]
+            if self._template.group_size > 1:  # The host steps during a forward pass, which is then worth counting.
+                steps = np.maximum(steps - np.where(np.isfinite(seconds), arrival + seconds, 0) / 2, 0)
+            steps = np.maximum(branch.step, steps)
             bounds = np.maximum(longest, onward) + steps
             for stop in np.flatnonzero(bounds < cutoff).tolist():
                 placed, trip = (*branch.placed, Placed(shards, table, start, stop)), arrival + seconds[stop]
