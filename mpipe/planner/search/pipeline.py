@@ -162,7 +162,7 @@ class PipelineSearch:
             # Offload makes each try dear, so those go in order of a guess that counts the pipeline's filling.
             guess = one_group * (1 + (groups - 1) / speed) if self._allowances else bound
             yield _Option(guess, bound, index, shaped)
-            if len(layout) > 1 and groups > 2:
+            if len(layout) > 1 and groups > (2 if last == 1 else 1):
                 yield _Option(guess, bound, index, replace(shaped, overlap=True))
 
     def _hopes(self, layout: Layout, size: int) -> tuple[float, float]:
