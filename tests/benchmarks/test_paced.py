@@ -49,6 +49,14 @@ def test_the_predicted_time_is_the_paced_one(runs, name):
     assert planned.seconds_per_update == pytest.approx(update.seconds, rel=0.05)
 
 
+def test_a_large_units_copies_wait_behind_its_small_neighbours_compute(tmp_path):
+    held = units(12)
+    plan = write_plan(tmp_path / "plan.yaml", [rank(held, stream=held[1:-1])], micro_batch_size=4, group_size=2)
+    words = ("finetune_from_model=null", "decoder_layers=12", plan)
+    planned = Case("", "megatron_11b", "a6000", words).planned(32)
+    assert planned.seconds_per_update == pytest.approx(paced(planned).seconds, rel=0.03)
+
+
 def test_a_second_run_takes_exactly_as_long(runs):
     planned, update = runs["optimizer_offloaded"]
     assert paced(planned).seconds == update.seconds

@@ -138,8 +138,8 @@ def test_the_planner_splits_it_by_itself_and_says_what_runs(runs, folder):
 def test_blocks_stream_from_the_disk_and_offload_their_inputs(runs, folder):
     run = runs["frugal"]
     assert worst_error(run, architecture(folder, "gpt_oss"), reference(folder, "gpt_oss")) < TOLERANCE
+    assert run.plan["ranks"][1]["disk_bytes"]  # Plain SGD leaves the other rank no state to put there.
     for index, planned in enumerate(run.plan["ranks"]):
-        assert planned["disk_bytes"]
         assert 0.95 <= max(line["peak_bytes"][index] for line in run.updates) / planned["peak_bytes"] <= 1
 
 

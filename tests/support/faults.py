@@ -296,11 +296,11 @@ def stuck(rank, stop, bad_rank, update, seconds, is_computing):
 
 
 def slow_disk(rank, stop, seconds_a_file):
-    def slowly(real, path):
+    def slowly(real, *arguments):
         time.sleep(seconds_a_file)
-        real(path)
+        return real(*arguments)
 
-    return _wrapped(True, (slices, "sync", slowly))
+    return _wrapped(True, (slices, "_write", slowly))
 
 
 def killed_in_save(rank, stop, bad_rank, phases):

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
-from itertools import combinations, cycle
+from functools import cache, cached_property, lru_cache
+from itertools import combinations, cycle, pairwise
 from typing import NamedTuple
 
 from mpipe.config.settings import Precision
@@ -178,8 +178,12 @@ class Costs:
         is_on_disk: bool = False,
         is_first: bool = False,
     ) -> tuple[float, float]:
-        """Returns how long a forward and a backward pass wait for a streamed unit. A card copies while it computes."""
-        device, state = self.profile.devices[shard.rank], self.unit_state(group, shard, key, 1.0)
+        """Returns how long a forward and a backward pass wait at a streamed unit.
+
+        While a card computes one, it copies the units of the other prefetch buffer, which are this one's neighbours.
+        """
+        device = self.profile.devices[shard.rank]
+        state = self.unit_state(group, shard, key if device.is_cpu else self._streamed_after.get(key, key), 1.0)
         forward, backward = self.unit_seconds(group, key, size)
         if device.host is None or math.isinf(forward):
             return 0.0, 0.0
@@ -195,6 +199,11 @@ class Costs:
         fetched = weights if is_first else weights + gradients
         back = backward and wait(fetched, gradients, backward + forward if is_recomputed else backward)
         return wait(weights, 0, forward), back
+
+    @cached_property
+    def _streamed_after(self) -> dict[CostKey, CostKey]:
+        keys = [unit.cost_key for unit in self.model.units.values() if unit.can_stream]
+        return dict(reversed(list(pairwise(keys))))
 
     def input_seconds(self, group: DeviceGroup, shard: Shard, key: CostKey, size: int) -> tuple[float, float]:
         """Returns how long a forward and a backward pass wait for an offloaded input."""

@@ -139,15 +139,17 @@ def _starts(replica: Replica, costs: Costs) -> Iterator[Replica]:
     seconds = {shards: _running_seconds(shards, costs) for shards in (*lanes, *idle)}
     lanes += sorted(idle, key=lambda shards: seconds[shards][-1])[:1]
     lanes = sorted((each for each in lanes if math.isfinite(seconds[each][-1])), key=lambda each: seconds[each][-1])
+    machines = [costs.profile.devices[shards[0].rank].machine for shards in lanes]
+    lanes = [shards for machine in dict.fromkeys(machines) for shards, its in zip(lanes, machines) if its == machine]
     recompute = frozenset().union(*(stage.recompute for stage in replica.stages))
     for pattern in _patterns(lanes) if len(lanes) > 1 else ():
         if stages := _balanced(pattern, seconds, tuple(costs.model.units), recompute):
-            sizes = sorted({costs.profile.micro_batch_sizes[0], replica.micro_batch_size})
+            sizes = sorted({*costs.profile.micro_batch_sizes[:2], replica.micro_batch_size})
             yield from (replace(replica, stages=stages, micro_batch_size=size, group_size=1) for size in sizes)
 
 
 def _patterns(lanes: list[DeviceGroup]) -> Iterator[list[DeviceGroup]]:
-    """Takes the lanes with the fastest first. The bubbles cost least on slow ones, so it keeps both ends."""
+    """Takes the lanes by machine, the fastest first. The bubbles cost least on slow ones, so it keeps both ends."""
     first, *others = lanes
     for middle in permutations(others) if len(others) <= _MOST_LANES_TO_PERMUTE else [tuple(others)]:
         yield [first, *middle, first]
