@@ -57,6 +57,14 @@ def test_a_large_units_copies_wait_behind_its_small_neighbours_compute(tmp_path)
     assert planned.seconds_per_update == pytest.approx(paced(planned).seconds, rel=0.03)
 
 
+def test_stages_that_each_span_two_machines_queue_for_the_network(tmp_path):
+    ranks = [rank(held, share) for share in SHARES for held in (U[:6], U[6:])]
+    plan = write_plan(tmp_path / "plan.yaml", ranks, overlap=True)
+    words = ("finetune_from_model=null", "decoder_layers=4", "vocab_size=50257", plan)
+    planned = Case("", "gpt2_big", "2xrtx-3090;2xrtx-3090", words).planned(16)
+    assert planned.seconds_per_update == pytest.approx(paced(planned).seconds, rel=0.1)
+
+
 def test_a_second_run_takes_exactly_as_long(runs):
     planned, update = runs["optimizer_offloaded"]
     assert paced(planned).seconds == update.seconds

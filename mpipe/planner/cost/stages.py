@@ -11,11 +11,10 @@ from mpipe.planner.plan import DeviceGroup, Replica, Shard, Stage
 def stage_times(replica: Replica, costs: Costs) -> tuple[StageTimes, ...]:
     """Returns nothing if some unit cannot run."""
     size, group, stages = replica.micro_batch_size, replica.group_size, replica.stages
-    times = []
-    for index, stage in enumerate(stages):
-        forward, backward = compute_seconds(stage, stage.shards, size, costs)
-        if math.isinf(forward):
-            return ()
+    times, computing = [], [compute_seconds(stage, stage.shards, size, costs) for stage in stages]
+    if any(math.isinf(forward) for forward, _ in computing):
+        return ()
+    for index, (stage, (forward, backward)) in enumerate(zip(stages, _sharing_the_network(replica, computing, costs))):
         onward = back = 0.0
         if index + 1 < len(stages):
             cut = costs.model.units[stages[index + 1].units[0]].input
@@ -30,6 +29,24 @@ def stage_times(replica: Replica, costs: Costs) -> tuple[StageTimes, ...]:
             forward, backward = forward + count * waits[0], backward + count * waits[1]
         times.append(StageTimes(group * forward, group * backward, onward, back, weights, *stalls))
     return tuple(times)
+
+
+def _sharing_the_network(
+    replica: Replica, computing: list[tuple[float, float]], costs: Costs
+) -> list[tuple[float, float]]:
+    """Adds the waits of stages that each span machines, whose all-reduces queue behind each other."""
+    devices, size, stages = costs.profile.devices, replica.micro_batch_size, replica.stages
+    spanning = [i for i, stage in enumerate(stages) if len({devices[rank].machine for rank in stage.ranks}) > 1]
+    if len({stages[index].ranks for index in spanning}) < 2:
+        return computing
+    reducing = {
+        index: sum(computing[index])
+        - max(sum(compute_seconds(stages[index], (shard,), size, costs)) for shard in stages[index].shards)
+        for index in spanning
+    }
+    # The busiest of them can go no faster than the network serves them all.
+    factor = max(sum(reducing.values()) / max(sum(computing[index]) for index in spanning), 1.0)
+    return [(factor * own[0], factor * own[1]) if index in reducing else own for index, own in enumerate(computing)]
 
 
 def compute_seconds(stage: Stage, group: DeviceGroup, size: int, costs: Costs) -> tuple[float, float]:
